@@ -42,6 +42,15 @@ pub fn check_skipped_on_a_device() -> bool {
     is_real()
 }
 
+/// Says that the test is skipped, and returns true, if the host's rules are against managed memory.
+pub fn skipped_without_managed_memory() -> bool {
+    let is_skipped = std::env::var_os("GPU_TESTS_NO_MANAGED_MEMORY").is_some();
+    if is_skipped {
+        skip("it needs managed memory, which this run is told not to allocate");
+    }
+    is_skipped
+}
+
 /// The directory that holds the stand-in, which is built on first use unless a bundle has brought it.
 pub fn stand_in_directory() -> &'static Path {
     static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();

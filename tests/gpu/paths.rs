@@ -6,7 +6,10 @@ use farside::gpu::{Gpu, Path};
 use farside::raw::{self, RawWindow};
 use farside::{Result, Symmetric, Team, WindowOptions};
 
-use crate::driver::{check_skipped_on_a_device, count, fail, skipped_on_a_device, virtual_memory};
+use crate::driver::{
+    check_skipped_on_a_device, count, fail, skipped_on_a_device, skipped_without_managed_memory,
+    virtual_memory,
+};
 use crate::jobs::{job, linked, over_tcp};
 
 /// Checks that the other rank can be reached, and says how.
@@ -135,20 +138,29 @@ fn a_mapping_does_not_outlive_its_memory_when_an_address_comes_back() {
 }
 
 #[test]
-fn windows_over_pooled_virtual_managed_and_mixed_memory_are_staged() {
+fn a_window_over_managed_memory_is_staged() {
+    if skipped_without_managed_memory() {
+        return;
+    }
+    job(2).run(|world| {
+        let _gpu = Gpu::open(world)?;
+        // SAFETY: the memory is left to the end of the process.
+        let managed = unsafe { result::malloc_managed(1024, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL) }?;
+        exchange_over(world, managed, 2)?;
+        assert!(check_skipped_on_a_device() || count("cuIpcOpenMemHandle_v2") == 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn windows_over_pooled_virtual_and_mixed_memory_are_staged() {
     job(2).run(|world| {
         let stream = Gpu::open(world)?.context().new_stream()?;
         let (pooled, mut on_host) = (stream.alloc_zeros::<u8>(1024)?, [0u64; 128]);
         stream.synchronize()?;
         // SAFETY: the memory is left to the end of the process.
-        let (managed, plain) = unsafe {
-            (
-                result::malloc_managed(1024, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL)?,
-                result::malloc_sync(1024)?,
-            )
-        };
+        let plain = unsafe { result::malloc_sync(1024) }?;
         exchange_over(world, pooled.device_ptr(&stream).0, 1)?;
-        exchange_over(world, managed, 2)?;
         exchange_over(world, virtual_memory(stream.context(), false)?, 4)?;
         exchange_over(world, [plain, on_host.as_mut_ptr() as u64][world.rank()], 3)?;
         if !check_skipped_on_a_device() {

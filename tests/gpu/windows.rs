@@ -4,7 +4,7 @@ use cudarc::driver::CudaContext;
 use farside::gpu::Gpu;
 use farside::{Cmp, ErrorKind, Op, Passive, Pattern, Signal, Signals, Symmetric, Window, WindowOptions};
 
-use crate::driver::{add, add_kernel, count, skipped_on_a_device};
+use crate::driver::{add, add_kernel, count, skipped_on_a_device, skipped_without_managed_memory};
 use crate::jobs::{job, neighbours, on_every_path, values_of};
 
 #[test]
@@ -228,6 +228,9 @@ fn windows_live_in_the_applications_context_and_take_buffers_from_another() {
 
 #[test]
 fn managed_memory_and_a_windows_own_elements_are_buffers_too() {
+    if skipped_without_managed_memory() {
+        return;
+    }
     job(1).run(|world| {
         let gpu = Gpu::open(world)?;
         let window = gpu.symmetric::<u64>(world, 4)?;

@@ -136,6 +136,7 @@ static const char *of_virtual_memory(DriverCall unused) {
     return describe(mapping);
 }
 static const char *of_managed_memory(DriverCall unused) {
+    if (getenv("GPU_TESTS_NO_MANAGED_MEMORY")) return "not offered";
     open_gpu();
     MUST(cuMemAllocManaged(&mapping, 256, 1));
     return describe(mapping);
