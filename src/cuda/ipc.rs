@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUresult};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -60,9 +60,16 @@ pub(super) struct Imports {
     open: Arc<AtomicUsize>,
 }
 
-struct Opened {
+/// Memory that has just been mapped, and the call that unmaps it.
+pub(super) struct Import {
+    pub start: Address,
+    pub close: Box<dyn FnOnce() -> CUresult + Send + Sync>,
+}
+
+pub(super) struct Opened {
     context: Arc<Context>,
     start: Address,
+    close: Option<Box<dyn FnOnce() -> CUresult + Send + Sync>>,
     open: Arc<AtomicUsize>,
 }
 
@@ -72,54 +79,84 @@ pub struct Mapping {
     _opened: Arc<Opened>,
 }
 
+impl Mapping {
+    pub(super) fn new(opened: Arc<Opened>, offset: u64) -> Self {
+        Self { address: opened.start + offset, _opened: opened }
+    }
+}
+
 impl Device {
     pub fn export(&self, address: Address) -> Result<Export> {
-        pointer::check_exportable(address)?;
-        let _current = self.enter()?;
-        let (mut start, mut handle) = (0, [0; 64]);
-        // SAFETY: the calls write an address and a length, and a handle of 64 bytes.
-        unsafe {
-            sys::cuMemGetAddressRange_v2(&mut start, &mut 0, address)
-                .or_cannot("find an allocation's start")?;
-            sys::cuIpcGetMemHandle(handle.as_mut_ptr().cast(), start).or_cannot("export GPU memory")?;
+        if !pointer::is_plain(address) {
+            bail!(Unsupported, "only memory from cuMemAlloc has an IPC handle");
         }
+        let _current = self.enter()?;
+        let (start, mut handle) = (pointer::allocation_at(address)?.0, [0; 64]);
+        // SAFETY: the call writes a handle of 64 bytes.
+        unsafe { sys::cuIpcGetMemHandle(handle.as_mut_ptr().cast(), start) }
+            .or_cannot("export GPU memory")?;
         Ok(Export { handle, offset: address - start })
     }
 
     /// Maps an export, and fails if more than `limit` allocations would be open. Opening one may wait for the device,
     /// so this returns `None` if the allocation is not open yet and a stream is waiting.
     pub fn import(&self, Export { handle, offset }: Export, limit: usize) -> Result<Option<Mapping>> {
-        let (mut imports, open) = (self.imports.in_use.lock(), &self.imports.open);
+        let open = || {
+            let (mut start, raw) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle) });
+            let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+            // SAFETY: the driver checks the handle, and writes one address.
+            unsafe { sys::cuIpcOpenMemHandle_v2(&mut start, raw, flags) }
+                .or_cannot("map a peer's GPU memory")?;
+            // SAFETY: we opened it, and this is called once nothing uses it.
+            Ok(Import { start, close: Box::new(move || unsafe { sys::cuIpcCloseMemHandle(start) }) })
+        };
+        let mut imports = self.imports.in_use.lock();
         imports.retain(|_, opened| opened.strong_count() > 0);
         let opened = match imports.get(&handle).and_then(Weak::upgrade) {
             Some(opened) => opened,
-            None if open.load(Relaxed) >= limit => {
-                bail!(Limit, "{limit} allocations are mapped already. Raise FARSIDE_GPU_MAPPINGS")
-            }
             None => {
-                let _current = self.enter()?;
-                let (mut start, raw) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle) });
-                let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-                // SAFETY: the driver checks the handle, and writes one address.
-                let opened = stream_waits::unless_waiting(|| unsafe {
-                    sys::cuIpcOpenMemHandle_v2(&mut start, raw, flags)
-                });
-                let Some(opened) = opened else { return Ok(None) };
-                opened.or_cannot("map a peer's GPU memory")?;
-                open.fetch_add(1, Relaxed);
-                Arc::new(Opened { context: self.context.clone(), start, open: open.clone() })
+                let Some(opened) = self.open_import(limit, open)? else { return Ok(None) };
+                imports.insert(handle, Arc::downgrade(&opened));
+                opened
             }
         };
-        imports.insert(handle, Arc::downgrade(&opened));
-        Ok(Some(Mapping { address: opened.start + offset, _opened: opened }))
+        Ok(Some(Mapping::new(opened, offset)))
+    }
+
+    /// Calls `open` in the context, and counts what it has mapped. `None` if a stream is waiting.
+    pub(super) fn open_import(
+        &self,
+        limit: usize,
+        open: impl FnOnce() -> Result<Import>,
+    ) -> Result<Option<Arc<Opened>>> {
+        let (_current, count) = (self.enter()?, &self.imports.open);
+        let check_limit = || match count.load(Relaxed) >= limit {
+            true => bail!(Limit, "{limit} allocations are mapped already. Raise FARSIDE_GPU_MAPPINGS"),
+            false => Ok(()),
+        };
+        check_limit()?;
+        // Only one thread at a time gets in here, so this second check is exact.
+        let opened = stream_waits::unless_waiting(|| {
+            check_limit()?;
+            let Import { start, close } = open()?;
+            count.fetch_add(1, Relaxed);
+            Ok(Arc::new(Opened {
+                context: self.context.clone(),
+                start,
+                close: Some(close),
+                open: count.clone(),
+            }))
+        });
+        opened.transpose()
     }
 }
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        let (start, open) = (self.start, self.open.clone());
-        // SAFETY: we opened it, and nothing of ours uses it any more.
-        release::defer(&self.context, move || unsafe { sys::cuIpcCloseMemHandle(start) });
+        let open = self.open.clone();
+        if let Some(close) = self.close.take() {
+            release::defer(&self.context, close);
+        }
         release::defer_call(move || _ = open.fetch_sub(1, Relaxed));
     }
 }

@@ -7,10 +7,10 @@ use cudarc::driver::sys::{
     self, CUcontext, CUmemorytype, CUpointer_attribute, CUpointer_attribute::*, CUresult,
 };
 
+use super::driver::DriverResult;
 use super::loaded_driver;
 use super::memory::Address;
 use crate::Result;
-use crate::error::bail;
 
 pub(super) struct Owner {
     /// Null for memory from a pool or from the virtual memory calls.
@@ -55,11 +55,27 @@ pub(super) fn is_plain(address: Address) -> bool {
     owner_of(address).is_some_and(|owner| owner.is_plain())
 }
 
-pub(super) fn check_exportable(address: Address) -> Result<()> {
-    if !is_plain(address) {
-        bail!(Unsupported, "pooled, virtual and managed memory cannot be exported; that from cuMemAlloc can");
-    }
-    Ok(())
+pub fn is_pooled_or_virtual(address: Address) -> bool {
+    owner_of(address).is_some_and(|owner| owner.context.is_null() && !owner.is_managed)
+}
+
+/// The start and length of the allocation that has an address. Of virtual memory, that is one physical allocation.
+pub(super) fn allocation_at(address: Address) -> Result<(Address, usize)> {
+    let (mut start, mut len) = (0, 0);
+    // SAFETY: the call writes an address and a length.
+    unsafe { sys::cuMemGetAddressRange_v2(&mut start, &mut len, address) }
+        .or_cannot("find an allocation's start")?;
+    Ok((start, len))
+}
+
+/// The stream-ordered pool that an address is from.
+pub(super) fn pool_of(address: Address) -> Option<sys::CUmemoryPool> {
+    let mut pool: sys::CUmemoryPool = null_mut();
+    // SAFETY: the call writes at most one handle.
+    unsafe {
+        sys::cuPointerGetAttribute((&raw mut pool).cast(), CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, address)
+    };
+    (!pool.is_null()).then_some(pool)
 }
 
 /// Whether the driver lets an adapter register memory that did not come from `cuMemAlloc`.

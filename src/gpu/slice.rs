@@ -12,6 +12,7 @@ use cudarc::driver::{
 
 use super::Path;
 use crate::error::bail;
+use crate::raw::RawWindow;
 use crate::{Passive, Remote, Result, Window};
 
 /// Elements of this rank's part of a GPU window. Pass `&slice` as a kernel's argument, or to any copy.
@@ -79,6 +80,14 @@ impl<T: Pod> Remote<T> {
         Ok(Slice { address: base as u64, len: size / size_of::<T>(), default_stream, element: PhantomData })
     }
 
+    /// How a rank's part of a window in GPU memory is reached. Finding out may take a round trip.
+    #[track_caller]
+    pub fn gpu_path(&self, rank: usize) -> Result<Path> {
+        self.rma().gpu_path(rank)
+    }
+}
+
+impl RawWindow {
     /// How a rank's part of a window in GPU memory is reached. Finding out may take a round trip.
     #[track_caller]
     pub fn gpu_path(&self, rank: usize) -> Result<Path> {

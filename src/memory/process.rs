@@ -53,6 +53,14 @@ impl Process {
         unsafe { self.read(0, &mut 0, 1) }.is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
     }
 
+    /// A copy of one of the process's descriptors. It needs Linux 5.6, and the same right as access to its memory.
+    #[cfg(feature = "cuda")]
+    pub fn copy_descriptor(self, descriptor: std::os::fd::RawFd) -> io::Result<std::os::fd::OwnedFd> {
+        use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+        let process = pidfd_open(Pid::from_raw(self.0).ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
+        Ok(pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty())?)
+    }
+
     /// # Safety
     /// `to` must be writable for `len` bytes.
     pub unsafe fn read(self, address: usize, to: *mut u8, len: usize) -> io::Result<()> {

@@ -218,7 +218,7 @@ impl Plan<'_> {
             Source::Heap if let Some(gpu) = &self.options.gpu => {
                 Some(GpuRegion::allocate(gpu.device(), self.extent.size, self.options.alignment)?)
             }
-            Source::Given(base, None) if self.extent.size > 0 => GpuRegion::over(base)?,
+            Source::Given(base, None) if self.extent.size > 0 => GpuRegion::over(base, self.extent.size)?,
             _ if self.options.is_for_gpu() && !matches!(self.source, Source::Given(..)) => {
                 bail!(Unsupported, "a contiguous or dynamic window cannot be in GPU memory")
             }

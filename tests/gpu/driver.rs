@@ -104,18 +104,36 @@ pub fn fail(function: &str, result: CUresult, skip: i64, times: i64) {
     }
 }
 
+/// The length of a physical allocation from the virtual memory calls.
+pub const GRANULARITY: usize = 2 << 20;
+
 /// The address of 2 MiB from the virtual memory calls, which last as long as the process.
 pub fn virtual_memory(context: &CudaContext, is_rdma_capable: bool) -> farside::Result<u64> {
-    // cudarc's types for these two differ between CUDA versions. They ask for pinned memory that the GPU can read and write.
-    let (gpu, len, mut address, mut physical) = (context.cu_device() as u64, 2 << 20, 0, 0);
-    let (properties, access) = ([1, 1 | gpu << 32, 0, u64::from(is_rdma_capable) << 8], [1, gpu as u32, 3]);
+    virtual_pieces(context, &[false], is_rdma_capable)
+}
+
+/// The same for a row of allocations, of which some can be exported.
+pub fn virtual_pieces(
+    context: &CudaContext,
+    shareable: &[bool],
+    is_rdma_capable: bool,
+) -> farside::Result<u64> {
+    let (gpu, len, mut address) = (context.cu_device() as u64, shareable.len() * GRANULARITY, 0);
     context.bind_to_thread()?;
     // SAFETY: the arrays have the layouts of the driver's structures, and each call writes at most one word.
     unsafe {
         sys::cuMemAddressReserve(&mut address, len, 0, 0, 0).result()?;
-        sys::cuMemCreate(&mut physical, len, properties.as_ptr().cast(), 0).result()?;
-        sys::cuMemMap(address, len, 0, physical, 0).result()?;
-        sys::cuMemSetAccess(address, len, access.as_ptr().cast(), 1).result()?;
+        for (piece, &is_shareable) in (address..).step_by(GRANULARITY).zip(shareable) {
+            // cudarc's types differ between CUDA versions. This asks for pinned memory on the GPU.
+            let properties =
+                [1 | u64::from(is_shareable) << 32, 1 | gpu << 32, 0, u64::from(is_rdma_capable) << 8];
+            let mut physical = 0;
+            sys::cuMemCreate(&mut physical, GRANULARITY, properties.as_ptr().cast(), 0).result()?;
+            sys::cuMemMap(piece, GRANULARITY, 0, physical, 0).result()?;
+            sys::cuMemRelease(physical).result()?;
+        }
+        let read_and_write = [1, gpu as u32, 3];
+        sys::cuMemSetAccess(address, len, read_and_write.as_ptr().cast(), 1).result()?;
     }
     Ok(address)
 }

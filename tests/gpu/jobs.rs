@@ -62,14 +62,17 @@ fn jobs_and_paths(ranks: usize) -> Vec<(TestJob, PathCheck)> {
     let mixed = linked(ranks, "atomics").env("FARSIDE_TRANSPORTS", "shm,tcp").env("FARSIDE_INTERFACE", "lo");
     let ipc_within_a_host: PathCheck =
         |path, [a, b]| if a / 2 == b / 2 { is_ipc(path, [a, b]) } else { is_staged(path, [a, b]) };
-    vec![
+    // On real GPUs, this job would be the same as the first.
+    let over_pcie = (!is_real()).then(|| (linked(ranks, "access"), is_ipc as PathCheck));
+    let mut jobs: Vec<(TestJob, PathCheck)> = vec![
         (job(ranks), is_ipc),
-        (linked(ranks, "access"), is_ipc),
         (job(ranks).env("FARSIDE_GPU_MAPPINGS", "0"), is_staged),
         (job(ranks).env("FARSIDE_SHORTCUTS", "off"), is_staged),
         (over_tcp(ranks), is_staged),
         (mixed.hosts(&two_to_a_host), ipc_within_a_host),
-    ]
+    ];
+    jobs.splice(1..1, over_pcie);
+    jobs
 }
 
 /// One job for each way that GPUs can be connected. With `GPU_TESTS_OVER_RDMA`, one on GPUDirect RDMA instead.

@@ -17,6 +17,7 @@ mod messages;
 mod paths;
 mod rdma;
 mod reductions;
+mod shareable;
 mod stand_in;
 mod streams;
 mod unwinding;

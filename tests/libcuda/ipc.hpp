@@ -12,16 +12,28 @@ struct IpcHandle {
 };
 static_assert(sizeof(IpcHandle) == 64);
 
-static void replace_importer(const Allocation &allocation, pid_t old, pid_t next) {
-    for (size_t slot = 0; slot < MAX_IMPORTERS; slot++) {
-        pid_t expected = old;
-        if (importers(allocation)[slot].compare_exchange_strong(expected, next)) return;
-    }
-}
-
 static ino_t inode_of(int file) {
     struct stat status;
     return fstat(file, &status) ? 0 : status.st_ino;
+}
+
+static IpcHandle handle_of(const Allocation &known) {
+    return {getpid(), known.file, known.gpu, inode_of(known.file), known.address, known.len, {}};
+}
+
+static Result map_handle(Address *address, const IpcHandle &handle, Context *context) {
+    const std::string path = "/proc/" + std::to_string(handle.exporter) + "/fd/" + std::to_string(handle.file);
+    const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    if (file < 0 || inode_of(file) != handle.inode) {
+        if (file >= 0) close(file);
+        return INVALID_HANDLE;
+    }
+    Allocation mapping = {Kind::IMPORTED, free_address(handle.len), handle.len, map_file(file, handle.len),
+                          context, handle.gpu, 0, file};
+    mapping.origin = {handle.exporter, handle.address};
+    replace_importer(mapping, 0, getpid());
+    *address = add_allocation(mapping);
+    return SUCCESS;
 }
 
 // Only the start of memory from `cuMemAlloc` has a handle.
@@ -29,7 +41,7 @@ API Result cuIpcGetMemHandle(IpcHandle *handle, Address address) {
     ENTER_CONTEXT();
     const Allocation *known = starting_at(address, {Kind::DEVICE});
     if (!known) return INVALID_VALUE;
-    *handle = {getpid(), known->file, known->gpu, inode_of(known->file), address, known->len, {}};
+    *handle = handle_of(*known);
     return SUCCESS;
 }
 
@@ -48,25 +60,14 @@ API Result cuIpcOpenMemHandle_v2(Address *address, IpcHandle handle, unsigned fl
         *address = known.address;
         return SUCCESS;
     }
-    const std::string path = "/proc/" + std::to_string(handle.exporter) + "/fd/" + std::to_string(handle.file);
-    const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-    if (file < 0 || inode_of(file) != handle.inode) {
-        if (file >= 0) close(file);
-        return INVALID_HANDLE;
-    }
-    Allocation mapping = {Kind::IMPORTED, free_address(handle.len), handle.len, map_file(file, handle.len),
-                          context, handle.gpu, 0, file};
-    mapping.origin = {handle.exporter, handle.address};
-    replace_importer(mapping, 0, getpid());
-    *address = add_allocation(mapping);
-    return SUCCESS;
+    return map_handle(address, handle, context);
 }
 
 API Result cuIpcCloseMemHandle(Address address) {
     ENTER_CONTEXT();
     block_on_device(lock, context);
     Allocation *known = starting_at(address, {Kind::IMPORTED});
-    if (!known) return INVALID_VALUE;
+    if (!known || known->pool) return INVALID_VALUE;
     if (--known->opened > 0) return SUCCESS;
     replace_importer(*known, getpid(), 0);
     remove_allocation(*known);

@@ -11,6 +11,7 @@
 #include "ipc.hpp"
 #include "memory.hpp"
 #include "modules.hpp"
+#include "pools.hpp"
 #include "reset.hpp"
 #include "streams.hpp"
 #include "values.hpp"

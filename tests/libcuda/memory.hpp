@@ -5,6 +5,15 @@
 
 enum class Kind { DEVICE, POOLED, VIRTUAL, IMPORTED, MANAGED, HOST_ALLOCATED, HOST_REGISTERED };
 
+// The type of shareable handle that is a file descriptor.
+constexpr int AS_DESCRIPTOR = 1;
+
+struct Pool {
+    int handle_types = 0, gpu = 0;
+    bool is_exported = false, is_imported = false, is_accessible = false;
+};
+static Pool default_pool;
+
 struct Allocation {
     Kind kind;
     Address address;
@@ -22,8 +31,12 @@ struct Allocation {
     std::pair<pid_t, Address> origin = {};
     // Of virtual memory: whether it was created for GPUDirect RDMA.
     bool is_rdma_capable = false;
+    // Of virtual memory: where each of its physical allocations is mapped.
+    std::vector<Address> piece_starts = {};
+    // Of pooled memory, be it imported or not.
+    Pool *pool = nullptr;
 
-    bool has_context() const { return kind != Kind::POOLED && kind != Kind::VIRTUAL; }
+    bool has_context() const { return !pool && kind != Kind::VIRTUAL; }
     bool allows_rdma() const { return kind == Kind::DEVICE || is_rdma_capable; }
     bool is_host() const { return kind == Kind::HOST_ALLOCATED || kind == Kind::HOST_REGISTERED; }
     bool holds(Address start, size_t count) const {
@@ -114,7 +127,6 @@ static char *map_file(int file, size_t len) {
     return bytes;
 }
 
-// Virtual memory goes at the `address` that is given.
 static Result allocate(Address *address, size_t len, Kind kind, Context *context) {
     if (len == 0) return INVALID_VALUE;
     if (len > DEVICE_BYTES - counters["device bytes"]) return OUT_OF_MEMORY;
@@ -124,7 +136,7 @@ static Result allocate(Address *address, size_t len, Kind kind, Context *context
     // Nothing promises that new memory is zero.
     memset(bytes, FILL_BYTE, whole_pages(len));
     const bool host_may_touch = kind == Kind::MANAGED || kind == Kind::HOST_ALLOCATED;
-    const Address start = host_may_touch ? Address(bytes) : kind == Kind::VIRTUAL ? *address : free_address(len);
+    const Address start = host_may_touch ? Address(bytes) : free_address(len);
     *address = add_allocation({kind, start, len, bytes, context, visible[context->device], 0, file});
     return SUCCESS;
 }
@@ -149,22 +161,41 @@ API Result cuMemAllocManaged(Address *address, size_t len, unsigned) {
 API Result cuMemAllocAsync(Address *address, size_t len, Stream *handle) {
     ENTER_STREAM(handle);
     *address = 0;
-    return len ? allocate(address, len, Kind::POOLED, context) : SUCCESS;
+    if (!len) return SUCCESS;
+    TRY(allocate(address, len, Kind::POOLED, context));
+    allocations.at(*address).pool = &default_pool;
+    return SUCCESS;
+}
+
+static void replace_importer(const Allocation &allocation, pid_t old, pid_t next) {
+    for (size_t slot = 0; slot < MAX_IMPORTERS; slot++) {
+        pid_t expected = old;
+        if (importers(allocation)[slot].compare_exchange_strong(expected, next)) return;
+    }
+}
+
+static void free_own(const Allocation &allocation) {
+    for (size_t slot = 0; slot < MAX_IMPORTERS; slot++) {
+        const pid_t importer = importers(allocation)[slot];
+        if (importer && access(("/proc/" + std::to_string(importer) + "/exe").c_str(), F_OK) == 0) {
+            undefined_behaviour("memory was freed while another process has it open");
+        }
+    }
+    remove_allocation(allocation);
 }
 
 API Result cuMemFree_v2(Address address) {
     ENTER_CONTEXT();
     TRY(unsafe_call());
     block_on_device(lock, context);
+    if (const Allocation *imported = starting_at(address, {Kind::IMPORTED}); imported && imported->pool) {
+        replace_importer(*imported, getpid(), 0);
+        remove_allocation(*imported);
+        return SUCCESS;
+    }
     const Allocation *allocation = starting_at(address, {Kind::DEVICE, Kind::POOLED, Kind::MANAGED});
     if (!allocation) return INVALID_VALUE;
-    for (size_t slot = 0; slot < MAX_IMPORTERS; slot++) {
-        const pid_t importer = importers(*allocation)[slot];
-        if (importer && access(("/proc/" + std::to_string(importer) + "/exe").c_str(), F_OK) == 0) {
-            undefined_behaviour("memory was freed while another process has it open");
-        }
-    }
-    remove_allocation(*allocation);
+    free_own(*allocation);
     return SUCCESS;
 }
 
@@ -174,7 +205,7 @@ API Result cuMemFreeAsync(Address address, Stream *handle) {
     if (!starting_at(address, {Kind::POOLED})) undefined_behaviour("a stream freed memory that it did not allocate");
     enqueue(stream, [address] {
         Lock lock(driver_lock);
-        remove_allocation(allocations.at(address));
+        free_own(allocations.at(address));
         return SUCCESS;
     });
     return SUCCESS;
@@ -265,6 +296,7 @@ API Result cuPointerGetAttribute(int *value, int attribute, Address address) {
     if (attribute == 6 && !known->has_context()) return NOT_SUPPORTED;
     if (attribute == 6) *value = known->syncs_memops;           // SYNC_MEMOPS
     else if (attribute == 15) *value = known->allows_rdma();    // IS_GPU_DIRECT_RDMA_CAPABLE
+    else if (attribute == 17) *reinterpret_cast<Pool **>(value) = known->pool; // MEMPOOL_HANDLE
     else undefined_behaviour("a pointer attribute that the stand-in does not model");
     return SUCCESS;
 }
@@ -274,7 +306,9 @@ API Result cuMemGetAddressRange_v2(Address *start, size_t *len, Address address)
     const Allocation *known = find_allocation(address);
     if (!known) return NOT_FOUND;
     *start = known->address;
-    *len = known->len;
+    Address end = known->address + known->len;
+    for (const Address piece : known->piece_starts) piece <= address ? *start = piece : end = std::min(end, piece);
+    *len = end - *start;
     return SUCCESS;
 }
 

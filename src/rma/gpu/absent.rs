@@ -45,7 +45,7 @@ pub(super) fn find_mapping(_: Target<'_>, _: usize, _: Option<AtomicShape>) -> R
 }
 
 impl GpuRegion {
-    pub fn over(_: *mut u8) -> Result<Option<Arc<Self>>> {
+    pub fn over(_: *mut u8, _: usize) -> Result<Option<Arc<Self>>> {
         Ok(None)
     }
 

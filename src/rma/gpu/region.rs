@@ -1,5 +1,6 @@
 //! This rank's part of a window in GPU memory, and how messages are carried out on it.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ pub(crate) struct GpuRegion {
     block: Option<Block>,
     /// Made beforehand, so that a handler need not call the driver for it.
     description: Description,
+    _descriptors: Vec<OwnedFd>,
 }
 
 impl GpuRegion {
@@ -33,24 +35,25 @@ impl GpuRegion {
         let alignment =
             if alignment > Block::ALIGNMENT && alignment.is_power_of_two() { alignment } else { 1 };
         let block = Block::new(device, size.saturating_add(alignment - 1))?;
-        Ok(Self::new(device.clone(), block.address().next_multiple_of(alignment as u64), Some(block)))
+        Ok(Self::new(device.clone(), block.address().next_multiple_of(alignment as u64), size, Some(block)))
     }
 
     /// What serves an attachment at an address, if that is on a GPU. Its offsets are addresses, as a dynamic window's are.
     pub fn for_attachment(start: *mut u8) -> Result<Option<Arc<Self>>> {
-        let region =
-            |device| Arc::new(Self { device, base: 0, block: None, description: Description::zeroed() });
+        let (description, _descriptors) = (Description::zeroed(), Vec::new());
+        let region = |device| Arc::new(Self { device, base: 0, block: None, description, _descriptors });
         Ok(Device::owning(start as Address)?.map(region))
     }
 
     /// The part at an address of the application's, if that is on a GPU.
-    pub fn over(base: *mut u8) -> Result<Option<Arc<Self>>> {
+    pub fn over(base: *mut u8, size: usize) -> Result<Option<Arc<Self>>> {
         let base = base as Address;
-        Ok(Device::owning(base)?.map(|device| Self::new(device, base, None)))
+        Ok(Device::owning(base)?.map(|device| Self::new(device, base, size, None)))
     }
 
-    fn new(device: Arc<Device>, base: Address, block: Option<Block>) -> Arc<Self> {
-        Arc::new(Self { description: Description::of(&device, base), device, base, block })
+    fn new(device: Arc<Device>, base: Address, size: usize, block: Option<Block>) -> Arc<Self> {
+        let (description, _descriptors) = Description::of(&device, base, size);
+        Arc::new(Self { device, base, block, description, _descriptors })
     }
 
     pub fn base(&self) -> *mut u8 {

@@ -1,6 +1,7 @@
 //! Mapping each rank's part of a GPU window on first use, and saying why where that cannot be done.
 
 use std::fmt;
+use std::os::fd::OwnedFd;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
@@ -9,7 +10,9 @@ use rustc_hash::FxHashMap;
 use crate::am::Header;
 use crate::cuda::ipc::{Export, Mapping, warn_of_refusal};
 use crate::cuda::release::{self, Collector};
-use crate::cuda::{Address, Device, Uuid};
+use crate::cuda::shareable::Shareable;
+use crate::cuda::{self, Address, Device, Uuid};
+use crate::endpoint::Worker;
 use crate::error::bail;
 use crate::rma::proto::{am, rdma};
 use crate::rma::{RmaWindow, wire};
@@ -71,35 +74,53 @@ impl Route {
 pub(crate) struct Routes(Mutex<FxHashMap<usize, Route>>);
 
 /// The answer to a `DESCRIBE` whose `op` is 1. A part in host memory gives zeroes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(in crate::rma) struct Description {
+    /// For memory from `cuMemAlloc`.
     export: Export,
+    /// For pooled and virtual memory.
+    shareable: Shareable,
+    /// 1 if `shareable` is the one in use.
+    is_shareable: u64,
     gpu: Uuid,
     /// Why there is no export, or else zeroes.
-    refusal: [u8; 128],
+    refusal: [u8; 256],
 }
 
-// SAFETY: all fields are plain data, in multiples of eight bytes.
-unsafe impl Zeroable for Description {}
-// SAFETY: as above.
-unsafe impl Pod for Description {}
-
 impl Description {
-    pub fn of(device: &Device, base: Address) -> Self {
-        let mut this = Self { gpu: device.uuid, ..Self::zeroed() };
-        match device.export(base) {
-            Ok(export) => this.export = export,
-            Err(error) => {
-                this.refusal.iter_mut().zip(error.to_string().bytes()).for_each(|(to, byte)| *to = byte)
-            }
+    /// With the descriptors that it names, which must stay open while peers may map the part.
+    pub fn of(device: &Device, base: Address, len: usize) -> (Self, Vec<OwnedFd>) {
+        let (mut this, mut descriptors) = (Self { gpu: device.uuid, ..Self::zeroed() }, Vec::new());
+        let exported = if cuda::is_pooled_or_virtual(base) {
+            this.is_shareable = 1;
+            device.export_shareable(base, len).map(|export| (this.shareable, descriptors) = export)
+        } else {
+            device.export(base).map(|export| this.export = export)
+        };
+        if let Err(error) = exported {
+            this.refusal.iter_mut().zip(error.to_string().bytes()).for_each(|(to, byte)| *to = byte);
         }
-        this
+        (this, descriptors)
     }
 
-    fn export(&self) -> Result<Export> {
-        match String::from_utf8_lossy(&self.refusal).trim_end_matches('\0') {
-            "" => Ok(self.export),
+    /// `None` while a stream is waiting.
+    fn import(&self, device: &Device, worker: &Worker, peer: usize) -> Result<Option<Mapping>> {
+        let (refusal, limit) = (String::from_utf8_lossy(&self.refusal), worker.settings.gpu_mappings);
+        let copy = |descriptor| {
+            let Some(process) = worker.neighbour(peer)?.and_then(|neighbour| neighbour.process) else {
+                bail!(
+                    Unsupported,
+                    "pooled and virtual memory need cross-memory attach: see `farside doctor`"
+                );
+            };
+            process
+                .copy_descriptor(descriptor)
+                .map_err(|cause| Error::system("copy a peer's descriptor", cause))
+        };
+        match refusal.trim_end_matches('\0') {
+            "" if self.is_shareable == 1 => device.import_shareable(&self.shareable, &copy, limit),
+            "" => device.import(self.export, limit),
             refusal => Err(Error::new(ErrorKind::Unsupported, refusal)),
         }
     }
@@ -200,7 +221,7 @@ impl RmaWindow {
 
     fn import_route(&self, device: &Device, peer: usize, theirs: Description) -> Route {
         let worker = self.worker();
-        match theirs.export().and_then(|export| device.import(export, worker.settings.gpu_mappings)) {
+        match theirs.import(device, worker, peer) {
             Ok(Some(mapping)) => {
                 let mapped =
                     MappedPart { base: mapping.address, has_atomics: device.shares_atomics_with(theirs.gpu) };
