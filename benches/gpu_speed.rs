@@ -10,7 +10,7 @@ mod gpu;
 
 use std::time::{Duration, Instant};
 
-use farside::gpu::cudarc::driver::{CudaStream, DevicePtr, sys};
+use farside::gpu::cudarc::driver::{CudaStream, DevicePtr, result, sys};
 use farside::gpu::{Gpu, Halo, Path, received};
 use farside::raw::{self, Buffer, Layout};
 use farside::{Cmp, Error, ErrorKind, Grid, Result, Signal, Symmetric, Team};
@@ -114,6 +114,8 @@ fn messages(gpu: &Gpu, world: &Team, rounds: u32) -> Result<Option<f64>> {
     let (window, pooled) =
         (gpu.symmetric::<u8>(world, MESSAGE_BYTES)?, stream.alloc_zeros::<u8>(MESSAGE_BYTES)?);
     let (in_window, in_pool) = (window.gpu_slice()?.device_ptr(&stream).0, pooled.device_ptr(&stream).0);
+    // SAFETY: the memory is left to the end of the process, since a peer may keep it mapped.
+    let in_plain = unsafe { result::malloc_sync(MESSAGE_BYTES) }?;
     stream.synchronize()?;
     // The driver's copies come first, since those to a buffer that a message has used each wait for the GPU.
     let plain = handle_of_rank_1(&window, &stream)?.filter(|_| world.rank() == 0);
@@ -126,7 +128,8 @@ fn messages(gpu: &Gpu, world: &Team, rounds: u32) -> Result<Option<f64>> {
     for (what, address, at_once) in [
         ("messages of 4 MiB from a window", in_window, MESSAGES_AT_ONCE),
         ("the same, one at a time", in_window, 1),
-        ("the same from a pool", in_pool, MESSAGES_AT_ONCE),
+        ("messages of 4 MiB from cuMemAlloc", in_plain, MESSAGES_AT_ONCE),
+        ("messages of 4 MiB from a pool", in_pool, MESSAGES_AT_ONCE),
     ] {
         let buffer = Buffer::new(address as *mut u8, layout);
         // SAFETY: the buffer outlives the requests, and every message has the same bytes.

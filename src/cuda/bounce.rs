@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::ipc::Export;
-use super::kernels::Packing;
+use super::kernels::{Packing, RowCopy};
 use super::memory::{Address, DeviceMemory, PinnedMemory};
 use super::stream::{Event, Stream};
 use super::{Device, stream_waits};
@@ -124,6 +124,17 @@ impl Device {
         let spread = (base, &mut layout.cursor_at(position));
         // SAFETY: the caller's contract is the same.
         let started = unsafe { self.kernels.move_packed(bounce.stream.raw(), packing, spread, packed) };
+        started.and_then(|()| bounce.stream.record()).inspect_err(|_| bounce.await_pieces())
+    }
+
+    /// Starts copies within this GPU for receives, many to a launch. After an error nothing is under way.
+    ///
+    /// # Safety
+    /// The GPU must be able to reach every row until the event is reached.
+    pub unsafe fn start_copies(&self, rows: impl Iterator<Item = RowCopy>) -> Result<Event> {
+        let (_current, bounce) = (self.enter()?, self.bounce(Packing::Unpack));
+        // SAFETY: the caller's contract is the same.
+        let started = unsafe { self.kernels.copy_rows(bounce.stream.raw(), 0, |list| rows.for_each(list)) };
         started.and_then(|()| bounce.stream.record()).inspect_err(|_| bounce.await_pieces())
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 use parking_lot::Mutex;
@@ -24,6 +26,8 @@ struct Shared {
 pub struct Event {
     stream: Arc<Shared>,
     raw: usize,
+    /// Saves a query for each further piece that shares the event.
+    is_reached: AtomicBool,
 }
 
 impl Stream {
@@ -60,7 +64,7 @@ impl Stream {
             unsafe { sys::cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) }
                 .or_cannot("create an event")?;
         }
-        let event = Event { stream: self.0.clone(), raw: raw as usize };
+        let event = Event { stream: self.0.clone(), raw: raw as usize, is_reached: false.into() };
         // SAFETY: both are ours.
         unsafe { sys::cuEventRecord(raw, self.raw()) }.or_cannot("record an event").map(|()| event)
     }
@@ -69,11 +73,18 @@ impl Stream {
 impl Event {
     /// `None` while the work is under way.
     pub fn outcome(&self) -> Option<Result<()>> {
+        if self.is_reached.load(Relaxed) {
+            return Some(Ok(()));
+        }
         // SAFETY: the event is ours, and its context is alive.
         let query = |_current| unsafe { sys::cuEventQuery(self.raw as CUevent) };
         match self.stream.context.enter().map(query) {
             Ok(CUresult::CUDA_ERROR_NOT_READY) => None,
-            queried => Some(queried.and_then(|result| result.or_cannot("complete a transfer on the GPU"))),
+            queried => {
+                let outcome = queried.and_then(|result| result.or_cannot("complete a transfer on the GPU"));
+                self.is_reached.store(outcome.is_ok(), Relaxed);
+                Some(outcome)
+            }
         }
     }
 }

@@ -346,6 +346,47 @@ fn a_message_that_is_given_up_at_either_end_leaves_later_ones_intact() {
 }
 
 #[test]
+fn a_burst_of_messages_from_a_window_shares_launches() {
+    on_one_gpu(2).run(|world| {
+        let (gpu, room) = (Gpu::open(world)?, 40_000);
+        let (window, stream) = (gpu.symmetric::<u8>(world, 40 * room)?, gpu.context().new_stream()?);
+        let base = window.gpu_slice()?.device_ptr(&stream).0 as *mut u8;
+        // More than a launch holds, of every alignment, and with gaps between them.
+        let places =
+            Vec::from_iter((0..40).map(|index| (index * (room + 1), Layout::contiguous(33_000 + index))));
+        let mut expected = vec![0; window.len()];
+        // Whether messages are offered together depends on when the receiver looks.
+        for round in 1..=250 {
+            let sent = Vec::from_iter((0..window.len()).map(|at| (at % 251 + round) as u8));
+            if world.rank() == 0 {
+                window.put(0, 0, &sent)?;
+            }
+            let launches = (!is_real()).then(|| count("cuLaunchKernel"));
+            // SAFETY: the window outlives the requests, and their ranges are apart.
+            let start = |(offset, layout): &(usize, Layout)| unsafe {
+                match (world.rank(), Buffer::new(base.add(*offset), layout)) {
+                    (0, buffer) => raw::start_send_gpu(world, 1, 0, buffer, false),
+                    (_, buffer) => raw::start_receive_gpu(world, Some(0), Some(0), buffer),
+                }
+            };
+            let requests = places.iter().map(start).collect::<Result<Vec<_>>>()?;
+            requests.iter().try_for_each(|request| request.wait().map(drop))?;
+            let has_launched = launches.map_or(round == 20, |before| count("cuLaunchKernel") > before);
+            if world.rank() == 1 {
+                for (offset, layout) in &places {
+                    expected[*offset..][..layout.len()].copy_from_slice(&sent[*offset..][..layout.len()]);
+                }
+                assert!(stream.clone_dtoh(&window.gpu_slice()?)? == expected);
+            }
+            if world.allgather(&[u8::from(has_launched)])?[1] == 1 {
+                return Ok(());
+            }
+        }
+        panic!("every message had a copy of its own");
+    });
+}
+
+#[test]
 fn a_refusal_of_the_driver_fails_that_message_alone() {
     if skipped_on_a_device() {
         return;

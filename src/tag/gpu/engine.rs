@@ -175,6 +175,7 @@ impl Engine {
                 }
             }
         }
+        receives.start_batch(shared);
         has_any
     }
 

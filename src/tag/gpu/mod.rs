@@ -65,6 +65,7 @@ struct MappedPiece {
     /// 1 if this is the sender's own buffer, and 0 if it is a bounce buffer.
     is_in_place: u64,
     export: Export,
+    gpu: cuda::Uuid,
 }
 
 /// The bytes of a layout in one GPU's memory.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use farside_windows::Layout;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::engine::Shared;
@@ -12,7 +13,8 @@ use super::{ASK_MAPPED, GpuBuffer, MappedPiece, PIECE_BYTES, TAKEN, UNMAPPED};
 use crate::am::{Data, Header};
 use crate::cuda::ipc::{Export, Mapping, warn_of_refusal};
 use crate::cuda::kernels::Packing::Unpack;
-use crate::cuda::{Address, Device, Event, Slot, release};
+use crate::cuda::kernels::RowCopy;
+use crate::cuda::{Address, Device, Event, Slot, release, stream_waits};
 use crate::memory::Span;
 use crate::tag::slot::{Completer, Outcome};
 use crate::tag::{ASK, CLEAR_TO_SEND, Envelope};
@@ -64,7 +66,15 @@ struct Unpacking {
     /// `None` once its receive has been given up.
     purpose: Option<Purpose>,
     source: Source,
-    event: Event,
+    event: Arc<Event>,
+}
+
+/// A whole message that is to be copied within one GPU.
+struct Batched {
+    buffer: Arc<GpuBuffer>,
+    row: RowCopy,
+    ticket: u64,
+    source: Source,
 }
 
 enum Purpose {
@@ -90,6 +100,9 @@ pub(super) struct Receives {
     /// By sender and number.
     asked: FxHashMap<(usize, u64), Asked>,
     last_number: u64,
+    /// Such a copy takes about as long as starting it, so those that are offered together share a launch and an event.
+    /// They are all for one device.
+    batch: Vec<Batched>,
     unpacking: VecDeque<Unpacking>,
     mappings: FxHashMap<MappingKey, (Export, Mapping)>,
     /// The peers whose memory a device cannot map, and whether that is only so of buffers that they offer in place.
@@ -156,7 +169,18 @@ impl Receives {
         else {
             return source.release(shared);
         };
+        // While a queue is open, a kernel of the application's may fill the GPU and wait for this message.
+        let may_batch = is_in_place && piece.gpu == buffer.device.uuid && !stream_waits::may_be_open();
         match self.map(shared, peer, &buffer.device, &piece) {
+            Some(from) if let Some(offset) = buffer.layout.as_contiguous().filter(|_| may_batch) => {
+                if self.batch.first().is_some_and(|first| !Arc::ptr_eq(&first.buffer.device, &buffer.device))
+                {
+                    self.start_batch(shared);
+                }
+                let to = buffer.base.wrapping_add_signed(offset as i64) + piece.start;
+                let row = RowCopy { from, to, run: range.len(), count: 1, from_stride: 0, to_stride: 0 };
+                self.batch.push(Batched { buffer, row, ticket, source });
+            }
             Some(from) => self.start(shared, buffer, (from, range), Purpose::Receive { ticket }, source),
             None => {
                 source.release(shared);
@@ -187,7 +211,7 @@ impl Receives {
             Some((known, mapping)) if *known == allocation => return Some(mapping.address + offset),
             Some(_) => {
                 // The peer has reset its GPU, and the driver maps nothing new at that address until the old is closed.
-                self.close_mappings(|other| *other == key);
+                self.close_mappings(shared, |other| *other == key);
                 release::collect();
             }
             None if self.unmappable.contains(&(peer, key.2, piece.is_in_place == 1)) => return None,
@@ -207,13 +231,14 @@ impl Receives {
         }
     }
 
-    fn close_mappings(&mut self, is_closed: impl Fn(&MappingKey) -> bool) {
+    fn close_mappings(&mut self, shared: &Shared<'_>, is_closed: impl Fn(&MappingKey) -> bool) {
+        self.start_batch(shared);
         self.await_pieces(|_| true);
         self.mappings.retain(|key, _| !is_closed(key));
     }
 
     pub fn unmap(&mut self, shared: &Shared<'_>, peer: usize, address: Address) {
-        self.close_mappings(|key| (key.0, key.1) == (peer, address));
+        self.close_mappings(shared, |key| (key.0, key.1) == (peer, address));
         // That makes room for another, if the bound on mappings was what refused it.
         self.unmappable.retain(|&(_, _, is_in_place)| !is_in_place);
         let (worker, answer) = (
@@ -258,14 +283,14 @@ impl Receives {
         shared.engine.inbox.lock().landings.retain(|key, _| key.0 != peer);
         self.asked.retain(|key, _| key.0 != peer);
         self.matched.retain(|_, receive| receive.peer != peer);
-        self.close_mappings(|key| key.0 == peer);
+        self.close_mappings(shared, |key| key.0 == peer);
         shared.engine.needs_to_collect.store(true, Relaxed);
     }
 
     /// Returns once the GPU no longer writes to a request's buffer.
     pub fn withdraw(&mut self, shared: &Shared<'_>, request: usize) {
         self.uploads.retain(|upload| upload.buffer.request != request);
-        self.forget_pieces(request);
+        self.forget_pieces(shared, request);
         if let Some((&ticket, _)) = self.matched.iter().find(|(_, receive)| receive.buffer.request == request)
         {
             self.end(shared, ticket, None);
@@ -278,7 +303,8 @@ impl Receives {
         pending.for_each(|piece| piece.buffer.device.bounce(Unpack).await_pieces());
     }
 
-    fn forget_pieces(&mut self, request: usize) {
+    fn forget_pieces(&mut self, shared: &Shared<'_>, request: usize) {
+        self.start_batch(shared);
         self.await_pieces(|piece| piece.buffer.request == request);
         self.unpacking
             .iter_mut()
@@ -291,7 +317,7 @@ impl Receives {
     fn end(&mut self, shared: &Shared<'_>, ticket: u64, failure: Option<Error>) {
         let Some(Receive { buffer, peer, id, left }) = self.matched.remove(&ticket) else { return };
         if left > 0 {
-            self.forget_pieces(buffer.request);
+            self.forget_pieces(shared, buffer.request);
         }
         if let Some(error) = failure {
             shared.tags.state.lock().withdrawn(ticket, error);
@@ -310,7 +336,39 @@ impl Receives {
     ) {
         let (to, len) = ((buffer.base, &buffer.layout, range.start), range.len());
         // SAFETY: the source is kept until the event is reached, and a request that is dropped waits in `withdraw`.
-        match unsafe { buffer.device.start_piece(Unpack, to, (from, len)) } {
+        let started = unsafe { buffer.device.start_piece(Unpack, to, (from, len)) };
+        self.follow(shared, (buffer, len), purpose, source, started.map(Arc::new));
+    }
+
+    pub fn start_batch(&mut self, shared: &Shared<'_>) {
+        let mut batch = std::mem::take(&mut self.batch);
+        // SAFETY: as in `start`.
+        let started = unsafe {
+            match &batch[..] {
+                [] => return,
+                [Batched { buffer, row, .. }] => {
+                    let to = (row.to, &Layout::contiguous(row.run), 0);
+                    buffer.device.start_piece(Unpack, to, (row.from, row.run))
+                }
+                [first, ..] => first.buffer.device.start_copies(batch.iter().map(|each| each.row)),
+            }
+        };
+        let started = started.map(Arc::new);
+        for Batched { buffer, row, ticket, source } in batch.drain(..) {
+            self.follow(shared, (buffer, row.run), Purpose::Receive { ticket }, source, started.clone());
+        }
+        self.batch = batch;
+    }
+
+    fn follow(
+        &mut self,
+        shared: &Shared<'_>,
+        (buffer, len): (Arc<GpuBuffer>, usize),
+        purpose: Purpose,
+        source: Source,
+        started: Result<Arc<Event>>,
+    ) {
+        match started {
             Ok(event) => {
                 self.unpacking.push_back(Unpacking { buffer, len, purpose: Some(purpose), source, event })
             }

@@ -290,7 +290,14 @@ fn offer(
     is_in_place: bool,
 ) {
     let (start, len) = (job.range.start as u64, job.range.len() as u64);
-    let piece = MappedPiece { start, len, address, is_in_place: is_in_place.into(), export };
+    let piece = MappedPiece {
+        start,
+        len,
+        address,
+        is_in_place: is_in_place.into(),
+        export,
+        gpu: job.buffer.device.uuid,
+    };
     let header = Header { kind: MAPPED, offset: job.ask.offset, ticket: number, ..Header::default() };
     _ = shared.tags.worker.send_now(job.peer, header, Data::of(&[piece]));
 }
