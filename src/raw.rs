@@ -10,10 +10,12 @@ pub use crate::collective::raw::{
 pub use crate::rma::Buffer;
 pub use crate::rma::gpu::{has_gpu, is_on_gpu};
 pub use crate::settings::manual::{Setting, settings};
+pub use crate::tag::SendId;
 pub use crate::team::claim::Claim;
 pub use crate::team::gpu_messages::{start_receive_gpu, start_send_gpu};
 pub use crate::team::raw_messages::{
-    Request, receive, receive_truncating, send, send_or_start, start_receive, start_send, wait_with,
+    Request, cancel_send, receive, receive_truncating, send, send_or_start, start_receive, start_send,
+    wait_with,
 };
 pub use crate::team::recovery::{revoke_alone, revoke_with_parent};
 pub use crate::team::started::CollectiveRequest;

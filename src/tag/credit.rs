@@ -1,7 +1,7 @@
 //! Credit, which bounds the bytes of eager messages that may wait at a receiver.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use super::wire::CREDIT;
 use super::{Envelope, Tags};
@@ -16,6 +16,8 @@ pub(super) struct Credit {
     spent: AtomicUsize,
     /// The bytes of the peer's eager messages that we have freed and not yet reported. Changed under the state's lock.
     owed: AtomicUsize,
+    /// How many of our messages to the peer have had serial numbers. It is here to share the cache line that a send uses.
+    pub numbered: AtomicU32,
 }
 
 impl Tags {

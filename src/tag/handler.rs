@@ -65,11 +65,7 @@ impl Handler for Tags {
                     Error::caused_by(ErrorKind::PeerFailed, dead.unwrap_or(from), message),
                 );
             }
-            (CANCEL, false) => {
-                let may_retract = !self.has_asked_for(from, header.ticket);
-                let op = (may_retract && state.retract(header.context, from, header.ticket)).into();
-                self.worker.reply(from, Header { kind: CANCELLED, op, ..*header }, Data::NONE);
-            }
+            (CANCEL, false) => self.handle_cancel(&mut state, from, header),
             (CANCELLED, false) => state.finish_cancel(header.ticket, from, header.op == 1),
             (UNMATCHED, false) => self.send_unmatched(&mut state, from, header.ticket),
             (UNMATCHED_DATA, false) => {

@@ -14,6 +14,11 @@ use crate::Error;
 use crate::am::{Handled, Header, Payload};
 use crate::memory::Span;
 
+/// A team has an even context for its program's messages, and the next for its collectives.
+pub(super) fn is_collective(context: u64) -> bool {
+    context & 1 == 1
+}
+
 /// Which messages a receive takes. `None` matches anything.
 #[derive(Clone, Copy)]
 pub(crate) struct Filter {
@@ -81,11 +86,15 @@ pub(super) struct Unexpected {
 
 impl Keyed for Unexpected {
     fn keys(&self) -> impl IntoIterator<Item = Key> {
-        self.envelope.keys().into_iter().chain(self.offer_key())
+        self.envelope.keys().into_iter().chain(self.offer_key()).chain(self.serial_key())
     }
 }
 
 impl Unexpected {
+    fn serial_key(&self) -> Option<Key> {
+        Some(Key::Serial(self.envelope.source, self.envelope.serial()?))
+    }
+
     fn offer_key(&self) -> Option<Key> {
         let Body::Announced(offer) = &self.body else { return None };
         Some(Key::Offer(self.envelope.source, offer.id))
@@ -209,6 +218,15 @@ impl State {
             }
             None => !self.contexts.admit(context & !1),
         }
+    }
+
+    /// Takes the waiting message with a serial number, whatever its team.
+    pub fn take_numbered(&mut self, source: usize, serial: u32) -> Option<Unexpected> {
+        let key = Key::Serial(source, serial);
+        let mut of_programs = self.queues.iter_mut().filter(|&(&context, _)| !is_collective(context));
+        of_programs.find_map(|(_, queues)| {
+            queues.unexpected.take(|message| message.serial_key() == Some(key), || [key])
+        })
     }
 
     /// Handles the receiver's answer to a `CANCEL`.

@@ -3,6 +3,7 @@
 //! A short message is eager: it goes at once, if the sender has credit for it. Any other takes a rendezvous: the sender
 //! sends its envelope, and the data when the receiver asks. So what a receiver buffers is bounded, and a later message can still be matched.
 
+mod cancel;
 mod contexts;
 mod credit;
 #[cfg_attr(not(feature = "cuda"), path = "gpu/absent.rs")]
@@ -25,6 +26,7 @@ mod wire;
 use std::sync::Arc;
 
 pub use self::hints::CompletionHints;
+pub use cancel::SendId;
 use credit::Credit;
 pub(crate) use gpu::GpuBuffer;
 use gpu::GpuMessages;
@@ -57,7 +59,7 @@ pub(crate) struct Address {
     pub peer: usize,
     pub context: u64,
     pub tag: u64,
-    /// Passed on unread, for collectives to check.
+    /// For collectives to check. That of a program's message may hold a [serial number](Envelope::serial).
     pub identity: u64,
     /// The search for deadlocks gives a collective's transfer one round trip, and a `ZERO_COPY_DATA` takes two.
     pub may_zero_copy: bool,
@@ -230,8 +232,10 @@ impl Tags {
     /// Moves the first waiting message that the filter admits to a context of its own.
     pub fn claim(&self, filter: Filter, context: u64) -> Option<Envelope> {
         let mut state = self.state.lock();
-        let message = state.take_unexpected(filter)?;
+        let mut message = state.take_unexpected(filter)?;
         let envelope = message.envelope;
+        // It is matched, so its sender can no longer cancel it.
+        message.envelope.identity ^= u64::from(envelope.serial().unwrap_or(0));
         state.set_aside(context, message);
         Some(envelope)
     }

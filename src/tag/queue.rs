@@ -18,6 +18,8 @@ pub(super) enum Key {
     Slot(usize),
     /// The source of an announced message, and its id for that.
     Offer(usize, u64),
+    /// The source of a message, and its serial number.
+    Serial(usize, u32),
 }
 
 pub(super) trait Keyed {

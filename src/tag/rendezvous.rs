@@ -1,6 +1,6 @@
 //! The rendezvous: the sender announces a message, and sends its data when the receiver asks.
 
-use super::matching::{Announced, Envelope, Offer, Posted, State};
+use super::matching::{Announced, Envelope, Offer, Posted, State, is_collective};
 use super::pieces::ON_GPU;
 use super::rendezvous_rdma::{self, Placement};
 use super::request::{Direction, Request};
@@ -38,8 +38,8 @@ impl Tags {
         // Data in GPU memory comes in frames.
         let direct = if offer.address == ON_GPU { 0 } else { len };
         let from = (envelope.source, offer.address);
-        // Collectives, whose contexts are odd, are no quicker for attaching.
-        let is_swapping = state.is_sending() && posted.filter.context & 1 == 0;
+        // Collectives are no quicker for attaching.
+        let is_swapping = state.is_sending() && !is_collective(posted.filter.context);
         // SAFETY: a posted buffer is writable until it is withdrawn, which takes the lock that we hold.
         let is_pulled = unsafe { rendezvous_cma::pull(&self.worker, is_swapping, from, posted.into, direct) };
         let wanted = if is_pulled { 0 } else { len as u64 };

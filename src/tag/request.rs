@@ -83,9 +83,14 @@ impl<'a> Request<'a> {
     /// Withdraws a send in `context` that no receive has matched, and returns whether it was one. That takes a round trip.
     #[track_caller]
     pub fn cancel_send(&self, context: u64) -> Result<bool> {
-        if let (&Direction::Send { peer, id }, false) = (&self.direction, self.is_matched()) {
-            let (worker, header) =
-                (&self.tags.worker, Header { kind: CANCEL, context, ticket: id, ..Header::default() });
+        let Direction::Send { id, .. } = self.direction else { return Ok(false) };
+        self.ask_to_cancel(Header { kind: CANCEL, context, ticket: id, ..Header::default() })
+    }
+
+    #[track_caller]
+    pub(super) fn ask_to_cancel(&self, header: Header) -> Result<bool> {
+        if let (&Direction::Send { peer, .. }, false) = (&self.direction, self.is_matched()) {
+            let worker = &self.tags.worker;
             worker.send_now(peer, header, Data::NONE)?;
             worker.wait_until(Wait::new("the cancelling of a send", Awaited::Service(peer)), || {
                 self.is_matched()

@@ -24,7 +24,8 @@ pub(super) const ZERO_COPY_DATA: u8 = EAGER + 6;
 pub(super) const SUBSET_QUERY: u8 = EAGER + 7;
 /// The answer to `SUBSET_QUERY`. `context` is the subset's id.
 pub(super) const SUBSET_ID: u8 = EAGER + 8;
-/// Asks the receiver to drop an announced message unless it is matched. `ticket` is the sender's id.
+/// Asks the receiver to drop an announced message unless it is matched. `ticket` is the sender's id. If `op` is 1,
+/// it is for any message whose serial number is `offset`, and `ticket` only names the answer.
 pub(super) const CANCEL: u8 = EAGER + 9;
 /// The answer to `CANCEL`, with its `ticket`. `op` is 1 if the message was dropped.
 pub(super) const CANCELLED: u8 = EAGER + 10;

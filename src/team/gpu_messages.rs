@@ -3,8 +3,7 @@
 use farside_windows::Layout;
 
 use super::buffers::Bytes;
-use super::messages::ElementHash;
-use super::raw_messages::{Request, address, filter};
+use super::raw_messages::{Request, filter, numbered_address};
 use super::{CollectiveCall, Context, Posts, Team};
 use crate::rma::Buffer;
 use crate::rma::gpu::is_on_gpu;
@@ -27,12 +26,12 @@ pub unsafe fn start_send_gpu(
     from: Buffer<'_>,
     synchronous: bool,
 ) -> Result<Request> {
-    let to = address(team, rank, tag, ElementHash::UNKNOWN)?;
+    let (to, id) = numbered_address(team, rank, tag)?;
     // SAFETY: the caller's contract is the same.
     let buffer = unsafe { GpuBuffer::new(from.base, from.layout) }?;
     team.worker().make_room(to.peer)?;
     let inner = team.context().runtime.tags.start_gpu_send(to, buffer, synchronous)?;
-    Ok(Request::of_send(team, inner, to, synchronous))
+    Ok(Request::of_send(team, inner, (to, Some(id)), synchronous))
 }
 
 /// Like [`start_receive`](crate::raw::start_receive), into the bytes of a layout in one GPU's memory. It matches any send.

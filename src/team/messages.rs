@@ -214,7 +214,7 @@ impl Team {
     pub fn start_send<T: Pod>(&self, rank: usize, tag: u32, data: Vec<T>) -> Result<Pending<T>> {
         let to = raw::address(self, rank, tag, ElementHash::of::<T>())?;
         // SAFETY: the elements stay where they are until the request is complete or dropped.
-        let request = unsafe { raw::start_send_to(self, to, Span::of(&data), false) }?;
+        let request = unsafe { raw::start_send_to(self, (to, None), Span::of(&data), false) }?;
         Ok(Pending { request, buffer: data, is_receive: false, awaited_since: None })
     }
 

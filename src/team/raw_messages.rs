@@ -7,9 +7,10 @@ use farside_windows::Layout;
 use super::messages::ElementHash;
 use super::{Status, Team};
 use crate::endpoint::{Awaited, Wait};
+use crate::error::bail;
 use crate::memory::Span;
 use crate::rma::{self, Buffer};
-use crate::tag::{self, Address, CompletionHints, Envelope, Filter};
+use crate::tag::{self, Address, CompletionHints, Envelope, Filter, SendId};
 use crate::{Error, ErrorKind, Result};
 
 /// A send or receive in progress. Dropping it gives the transfer up if that is not complete, and ends the loan of
@@ -20,6 +21,7 @@ pub struct Request {
     capacity: usize,
     /// The receiver of a synchronous send, while races are checked.
     watched_peer: Option<u32>,
+    id: Option<SendId>,
     pub(super) team: Team,
 }
 
@@ -29,18 +31,18 @@ impl Request {
         // SAFETY: it borrows the runtime, which the team keeps at its address for longer.
         let inner =
             unsafe { std::mem::transmute::<Option<tag::Request<'_>>, Option<tag::Request<'static>>>(inner) };
-        Self { inner, capacity, watched_peer: None, team: team.clone() }
+        Self { inner, capacity, watched_peer: None, id: None, team: team.clone() }
     }
 
     #[inline]
     pub(super) fn of_send(
         team: &Team,
         inner: Option<tag::Request<'_>>,
-        to: Address,
+        (to, id): (Address, Option<SendId>),
         synchronous: bool,
     ) -> Self {
         let is_watched = synchronous && team.context().runtime.races.is_some();
-        Self { watched_peer: is_watched.then_some(to.peer as u32), ..Self::new(team, inner, 0) }
+        Self { watched_peer: is_watched.then_some(to.peer as u32), id, ..Self::new(team, inner, 0) }
     }
 
     /// Gives back what says that the request is complete.
@@ -132,12 +134,30 @@ impl Request {
         self.inner.as_ref().is_some_and(tag::Request::cancel)
     }
 
-    /// Withdraws a send that is not complete and that no receive has matched, and returns whether it was one. It waits
+    /// Withdraws a send that no receive has matched, even if it is complete, and returns whether it was one. It waits
     /// for the receiver's runtime to answer, but for no call of the receiver's program.
     #[track_caller]
     pub fn cancel_send(&self) -> Result<bool> {
-        self.inner.as_ref().map_or(Ok(false), |inner| inner.cancel_send(self.team.context().id))
+        match (&self.inner, self.id) {
+            (Some(inner), _) if inner.cancel_send(self.team.context().id)? => Ok(true),
+            (_, Some(id)) => cancel_send(&self.team, id),
+            (_, None) => Ok(false),
+        }
     }
+
+    /// What names a send once its request is gone.
+    pub fn send_id(&self) -> Option<SendId> {
+        self.id
+    }
+}
+
+/// Like [`Request::cancel_send`], for a send on any team of the job.
+#[track_caller]
+pub fn cancel_send(team: &Team, send: SendId) -> Result<bool> {
+    if send.peer() >= team.worker().size {
+        bail!(InvalidArgument, "{send:?} is not that of a send of this job");
+    }
+    team.context().runtime.tags.cancel_numbered(send)
 }
 
 impl fmt::Debug for Request {
@@ -167,15 +187,9 @@ pub unsafe fn start_send(
     len: usize,
     synchronous: bool,
 ) -> Result<Request> {
+    let (to, id) = numbered_address(team, rank, tag)?;
     // SAFETY: the caller's contract is the same.
-    unsafe {
-        start_send_to(
-            team,
-            address(team, rank, tag, ElementHash::UNKNOWN)?,
-            Span::new(from, len),
-            synchronous,
-        )
-    }
+    unsafe { start_send_to(team, (to, Some(id)), Span::new(from, len), synchronous) }
 }
 
 /// # Safety
@@ -184,13 +198,13 @@ pub unsafe fn start_send(
 #[track_caller]
 pub(super) unsafe fn start_send_to(
     team: &Team,
-    to: Address,
+    (to, id): (Address, Option<SendId>),
     data: Span<'_>,
     synchronous: bool,
 ) -> Result<Request> {
     // SAFETY: the caller's contract is the same.
     let inner = unsafe { team.context().runtime.tags.start_send(to, data, synchronous) }?;
-    Ok(Request::of_send(team, inner, to, synchronous))
+    Ok(Request::of_send(team, inner, (to, id), synchronous))
 }
 
 /// Like [`start_send`] for a send that is not synchronous, but one that is complete at once makes no request.
@@ -205,11 +219,11 @@ pub unsafe fn send_or_start(
     tag: u32,
     from: *const u8,
     len: usize,
-) -> Result<Option<Request>> {
-    let to = address(team, rank, tag, ElementHash::UNKNOWN)?;
+) -> Result<(SendId, Option<Request>)> {
+    let (to, id) = numbered_address(team, rank, tag)?;
     // SAFETY: the caller's contract is the same.
     let inner = unsafe { team.context().runtime.tags.start_send(to, Span::new(from, len), false) }?;
-    Ok(inner.is_some().then(|| Request::new(team, inner, 0)))
+    Ok((id, inner.is_some().then(|| Request::of_send(team, inner, (to, Some(id)), false))))
 }
 
 /// Sends `len` bytes, and returns once they can be changed.
@@ -319,6 +333,13 @@ pub(super) fn address(team: &Team, rank: usize, tag: u32, element: ElementHash) 
 }
 
 #[inline(always)]
+pub(super) fn numbered_address(team: &Team, rank: usize, tag: u32) -> Result<(Address, SendId)> {
+    let mut to = address(team, rank, tag, ElementHash::UNKNOWN)?;
+    let id = team.context().runtime.tags.number(&mut to);
+    Ok((to, id))
+}
+
+#[inline(always)]
 pub(super) fn filter(team: &Team, rank: Option<usize>, tag: Option<u32>) -> Result<Filter> {
     team.context().check_not_revoked()?;
     team.context().runtime.races.iter().for_each(|races| races.before_receive());
@@ -363,6 +384,6 @@ pub(super) fn status(team: &Team, envelope: Envelope) -> Status {
         source,
         tag: envelope.tag as u32,
         bytes: envelope.len,
-        element: ElementHash(envelope.identity as u32),
+        element: envelope.serial().map_or(ElementHash(envelope.identity as u32), |_| ElementHash::UNKNOWN),
     }
 }

@@ -1,6 +1,12 @@
 //! Converting handles to integers and back.
 
-use crate::ffi::{export::symbols, handle::Handle};
+use crate::{
+    ffi::{export::symbols, handle::Handle},
+    object::{completed, request::Request},
+};
+
+symbols!("Request_toint", fn(handle: Handle<Request>) -> i32 { completed::to_int(handle) });
+symbols!("Request_fromint", fn(int: i32) -> Handle<Request> { completed::from_int(int) });
 
 macro_rules! integer_calls {
     ($($name:literal: $type:ty,)*) => {$(
@@ -15,7 +21,6 @@ integer_calls! {
     "Info": crate::object::info::Info,
     "Message": crate::object::message::Message,
     "Op": crate::object::operation::Operation,
-    "Request": crate::object::request::Request,
     "Session": crate::object::session::Session,
     "File": super::unsupported::File,
     "Type": crate::object::datatype::Datatype,

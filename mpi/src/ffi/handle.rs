@@ -61,6 +61,10 @@ impl Vacancy {
         Ok(Self(GENERATION + *unused - 1))
     }
 
+    pub fn to_int(&self) -> i32 {
+        (self.0 % SLOTS) as i32
+    }
+
     #[inline]
     pub fn fill<T: Object>(self, object: Arc<T>) -> Handle<T> {
         Handle::define(ManuallyDrop::new(self).0, object)
@@ -83,6 +87,11 @@ pub trait Object: Sized + 'static {
     const NULL: usize;
     /// The error class of a bad handle. No two kinds share one, so it also tags the kind.
     const CLASS: i32;
+
+    /// The object of a handle that has the slot of [`RESERVED`], and other bits in place of its generation.
+    fn of_reserved_slot<'a>(_: Handle<Self>) -> Option<&'a Self> {
+        None
+    }
 }
 
 #[repr(transparent)]
@@ -125,6 +134,18 @@ impl<T: Object> Handle<T> {
         self.0 == T::NULL
     }
 
+    /// A handle with the slot of [`RESERVED`] that carries `bits`, if they fit.
+    #[inline(always)]
+    pub fn carrying(bits: u64) -> Option<Self> {
+        Some(Self::from_value((bits as usize).checked_mul(SLOTS)? + PREDEFINED))
+    }
+
+    /// The inverse of [`carrying`](Self::carrying).
+    #[inline(always)]
+    pub fn reserved_bits(self) -> Option<u64> {
+        (self.0 % SLOTS == PREDEFINED).then_some((self.0 / SLOTS) as u64)
+    }
+
     pub fn is_predefined(self) -> bool {
         self.0 < PREDEFINED
     }
@@ -134,7 +155,7 @@ impl<T: Object> Handle<T> {
     pub fn find<'a>(self) -> Option<&'a T> {
         let slot = self.slot();
         if slot.key.load(Acquire) != self.0 ^ Self::TAG {
-            return None;
+            return self.reserved_bits().and_then(|_| T::of_reserved_slot(self));
         }
         // SAFETY: the key says that the slot holds a `T`. MPI forbids freeing a handle that a call uses.
         unsafe {

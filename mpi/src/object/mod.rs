@@ -3,6 +3,7 @@
 pub mod attribute;
 pub mod collective;
 pub mod comm;
+pub mod completed;
 pub mod compound;
 pub mod datatype;
 pub mod errhandler;

@@ -23,20 +23,25 @@ use crate::{
         argument::Out,
         constants::*,
         error::{MpiError, Result},
-        handle::{self, Handle, Object, Vacancy},
+        handle::{Handle, Object, Vacancy},
         status::Status,
     },
     object::{
-        collective::Call, compound::Compound, datatype::Staged, errhandler::ErrorScope,
-        generalised::Generalised, partitioned::Sender, runtime, window::Win,
+        collective::Call,
+        completed::{self, COMPLETE},
+        compound::Compound,
+        datatype::Staged,
+        errhandler::ErrorScope,
+        generalised::Generalised,
+        partitioned::Sender,
+        runtime,
+        window::Win,
     },
 };
 
 /// Starts a persistent request's operation.
 pub type StartFn = Box<dyn Fn() -> Result<Work> + Send>;
 
-/// The one handle of all requests that were complete at once, with an empty status.
-pub const COMPLETE: Handle<Request> = Handle::from_value(handle::RESERVED);
 /// A thread keeps up to this many ended requests, with their slots, for its next ones.
 const MAX_SPARE: usize = 256;
 
@@ -79,10 +84,6 @@ fn sole(request: &mut Arc<Request>) -> Option<&mut Request> {
     is_sole.then(|| unsafe { &mut *Arc::as_ptr(request).cast_mut() })
 }
 
-pub fn define_complete() {
-    Handle::define(COMPLETE.0, Request::new((), Some(Work::done(Status::EMPTY)), None));
-}
-
 pub struct Request {
     /// The object whose error handler a failure invokes.
     pub scope: ErrorScope,
@@ -108,6 +109,10 @@ impl Object for Request {
     const C_NAME: &str = "MPI_Request";
     const NULL: usize = MPI_REQUEST_NULL;
     const CLASS: i32 = MPI_ERR_REQUEST;
+
+    fn of_reserved_slot<'a>(handle: Handle<Self>) -> Option<&'a Self> {
+        completed::request_of(handle)
+    }
 }
 
 /// How an operation ended. A failed one has a status too.
@@ -133,6 +138,8 @@ pub enum Work {
         room: Staged,
         first_source: usize,
     },
+    /// A buffered send, which is complete. Its message may still be in the buffer.
+    Buffered(raw::SendId),
     OneSided(Handle<Win>, Ticket),
     Compound(Box<dyn Compound>),
     Collective {
@@ -170,11 +177,20 @@ impl Work {
     pub fn settled(&self) -> Option<Status> {
         match self {
             Self::Send { request, .. } => request.status().map(|_| Status::EMPTY),
+            Self::Buffered(_) => Some(Status::EMPTY),
             Self::Receive { request, room, first_source } => {
                 let arrived = request.status()?;
                 (arrived.bytes <= room.len && room.original().is_none())
                     .then(|| Status::of(arrived, *first_source))
             }
+            _ => None,
+        }
+    }
+
+    pub fn send_id(&self) -> Option<raw::SendId> {
+        match self {
+            Self::Send { request, .. } => request.send_id(),
+            Self::Buffered(id) => Some(*id),
             _ => None,
         }
     }
@@ -186,6 +202,7 @@ impl Work {
         let plain = |result: farside::Result<()>| Outcome::of(Status::EMPTY, result.map_err(MpiError::from));
         let outcome = match self {
             Self::Done(outcome) => return Some(outcome.clone()),
+            Self::Buffered(_) => return Some(plain(Ok(()))),
             Self::Send { request, .. } => plain(step(request)?.map(drop)),
             Self::Receive { request, room, first_source } => {
                 // Asked first, since another thread may match it between the test and the question.
@@ -233,7 +250,7 @@ impl Work {
         match self {
             Self::Send { request, .. } | Self::Receive { request, .. } => request.status().is_some(),
             Self::Collective { request, .. } => request.is_complete(),
-            Self::Done(_) | Self::Compound(_) | Self::OneSided(..) => true,
+            Self::Done(_) | Self::Buffered(_) | Self::Compound(_) | Self::OneSided(..) => true,
         }
     }
 
@@ -241,7 +258,11 @@ impl Work {
     pub fn watch(&self, hints: &'static raw::CompletionHints, label: usize) {
         match self {
             Self::Send { request, .. } | Self::Receive { request, .. } => request.watch(hints, label),
-            Self::Done(_) | Self::Compound(_) | Self::OneSided(..) | Self::Collective { .. } => {}
+            Self::Done(_)
+            | Self::Buffered(_)
+            | Self::Compound(_)
+            | Self::OneSided(..)
+            | Self::Collective { .. } => {}
         }
     }
 
@@ -394,8 +415,9 @@ impl Out<Handle<Request>> {
     /// Frees the caller's request, and sets its handle to null.
     #[inline]
     pub fn release(self) -> Result<()> {
-        if self.get().0 != COMPLETE.0
-            && let (mut request, Some(vacancy)) = self.get().vacate()?
+        if completed::is_one(self.get()) {
+            completed::forget(self.get());
+        } else if let (mut request, Some(vacancy)) = self.get().vacate()?
             && let Some(Request { work, start_fn: None, extension: None, .. }) = sole(&mut request)
         {
             *work.get_mut() = None;

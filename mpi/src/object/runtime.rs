@@ -25,10 +25,9 @@ use crate::{
         handle::Handle,
     },
     object::{
-        comm, datatype,
+        comm, completed, datatype,
         group::Group,
         info::{Info, MEMORY_KINDS, memory_kinds},
-        request,
     },
 };
 
@@ -74,7 +73,7 @@ impl Membership {
             let world = job.world().clone();
             let private = world.subset(&[world.rank()], comm::INTERNAL_TAG)?;
             datatype::define_predefined()?;
-            request::define_complete();
+            completed::define();
             Handle::define(MPI_GROUP_EMPTY, Group::default());
             RUNTIME.get_or_init(|| Runtime {
                 world,

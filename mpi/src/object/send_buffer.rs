@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use farside::raw::SendId;
 use parking_lot::Mutex;
 
 use crate::{
@@ -31,7 +32,7 @@ fn not_attached() -> MpiError {
 }
 
 /// Starts a send of `len` bytes on `comm`, if the buffer that applies there has room for it.
-pub fn send(comm: &Comm, len: usize, start: impl FnOnce() -> Result<Work>) -> Result<()> {
+pub fn send(comm: &Comm, len: usize, start: impl FnOnce() -> Result<Work>) -> Result<Option<SendId>> {
     let buffers = [Some(&comm.send_buffer), comm.session.as_ref().map(|session| &session.send_buffer)];
     let mut locked = buffers.into_iter().flatten().chain([&PROCESS_BUFFER]).map(|buffer| buffer.0.lock());
     let mut attached = locked.find(|attached| attached.is_some()).ok_or_else(not_attached)?;
@@ -45,9 +46,11 @@ pub fn send(comm: &Comm, len: usize, start: impl FnOnce() -> Result<Work>) -> Re
         MPI_ERR_BUFFER,
         "{len} bytes do not fit: {used} of the buffer's {size} are in use"
     );
-    sends.push((start()?, len));
+    let work = start()?;
+    let id = work.send_id();
+    sends.push((work, len));
     *used += len;
-    Ok(())
+    Ok(id)
 }
 
 impl SendBuffer {

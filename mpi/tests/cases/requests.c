@@ -114,6 +114,56 @@ CASE(a_cancelled_send_needs_no_receive_and_never_arrives, 2) {
     EXPECT(flag);
 }
 
+static int was_cancelled(MPI_Request *request) {
+    MPI_Status status;
+    int flag;
+    MPI_Cancel(request);
+    MPI_Wait(request, &status);
+    MPI_Test_cancelled(&status, &flag);
+    return flag;
+}
+
+CASE(a_send_that_was_complete_at_once_is_cancelled_until_it_is_matched, 2) {
+    static int64_t values[1 << 17], room[1 << 18];
+    MPI_Request request, three[3];
+    MPI_Status statuses[3];
+    int flag, size;
+    MPI_Buffer_attach(room, sizeof room);
+    // So many that their credit must come back.
+    EACH(round, 100) for (int words = 0; words <= 1 << 17; words = 8 * words + 4) {
+        MPI_Isend(values, words, I64, right, 1, WORLD, &request);
+        EXPECT(was_cancelled(&request));
+        MPI_Ibsend(values, words, I64, round % 2 ? right : rank, 1, WORLD, &request);
+        EXPECT(was_cancelled(&request));
+        (round % 2 ? MPI_Send_init : MPI_Bsend_init)(values, words, I64, right, 1, WORLD, &request);
+        EACH(start, 2) EXPECT(!MPI_Start(&request) && was_cancelled(&request));
+        MPI_Request_free(&request);
+    }
+    MPI_Buffer_detach(&(void *){0}, &size);
+
+    // Only the middle one of three with the same tag goes, through a copy of its handle that has been an integer.
+    EACH(i, 3) values[i] = i, MPI_Isend(values + i, 1, I64, right, 2, WORLD, &three[i]);
+    request = MPI_Request_fromint(MPI_Request_toint(three[1]));
+    MPI_Cancel(&request);
+    MPI_Waitall(3, three, statuses);
+    EACH(i, 3) EXPECT(!MPI_Test_cancelled(&statuses[i], &flag) && flag == (i == 1));
+    EACH(i, 2) EXPECT(!MPI_Recv(room, 1, I64, left, 2, WORLD, NO_STATUS) && room[0] == 2 * i);
+
+    // One is received and one is probed, so neither can go, and the third does not go in their place.
+    MPI_Message message;
+    EACH(i, 3) MPI_Isend(values + i, 1, I64, right, 3, WORLD, &three[i]);
+    MPI_Recv(room, 1, I64, left, 3, WORLD, NO_STATUS);
+    MPI_Mprobe(left, 3, WORLD, &message, NO_STATUS);
+    MPI_Barrier(WORLD);
+    EXPECT(!was_cancelled(&three[0]) && !was_cancelled(&three[1]));
+    MPI_Wait(&three[2], NO_STATUS);
+    MPI_Barrier(WORLD);
+    EXPECT(!MPI_Mrecv(room, 1, I64, &message, NO_STATUS) && room[0] == 1);
+    EXPECT(!MPI_Recv(room, 1, I64, left, 3, WORLD, NO_STATUS) && room[0] == 2);
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &flag, NO_STATUS);
+    EXPECT(!flag);
+}
+
 CASE(completing_all_requests_sets_each_error_and_completing_one_does_not, 2) {
     enum { WAIT_ALL, TEST_ALL, WAIT_FOR_EACH, WAYS };
     EACH(way, WAYS) {

@@ -17,6 +17,7 @@ use crate::{
     },
     object::{
         comm::Comm,
+        completed,
         compound::Several,
         datatype::{Items, Staged, Type},
         request::{Request, Work},
@@ -71,8 +72,10 @@ impl Destination {
         if mode != Mode::Buffered || self.rank.is_none() {
             return self.start_staged(team, Staged::outgoing(items)?, mode == Mode::Synchronous);
         }
-        send_buffer::send(comm, items.len(), || self.start_staged(team, Staged::snapshot(items)?, false))?;
-        Ok(Work::done(Status::EMPTY))
+        let id = send_buffer::send(comm, items.len(), || {
+            self.start_staged(team, Staged::snapshot(items)?, false)
+        })?;
+        Ok(id.map_or(Work::done(Status::EMPTY), Work::Buffered))
     }
 
     #[inline(always)]
@@ -88,13 +91,16 @@ impl Destination {
             (Some(rank), Some(len), Mode::Standard) => {
                 // SAFETY: the program lends its buffer until the request is complete.
                 match unsafe { raw::send_or_start(&comm.team, rank, self.tag, buffer, len) }? {
-                    Some(request) => Work::Send { request, _data: Staged::plain(buffer, len) },
-                    None => return out.complete(),
+                    (_, Some(request)) => Work::Send { request, _data: Staged::plain(buffer, len) },
+                    (id, None) => return out.give(completed::of_send(id)),
                 }
             }
             _ => self.start(comm, Items::new(buffer, count, datatype)?, mode)?,
         };
-        if work.settled().is_some() { out.complete() } else { out.start(scope, work) }
+        match work.settled().and_then(|_| work.send_id()) {
+            Some(id) => out.give(completed::of_send(id)),
+            None => out.start(scope, work),
+        }
     }
 
     #[inline(always)]

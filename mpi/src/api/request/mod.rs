@@ -20,7 +20,8 @@ use crate::{
         status::Status,
     },
     object::{
-        request::{COMPLETE, Outcome, Request, Work},
+        completed,
+        request::{Outcome, Request, Work},
         runtime,
     },
 };
@@ -57,7 +58,7 @@ impl Active<'_> {
 /// Whether every handle is null or live, and no request is there twice.
 #[inline]
 fn are_distinct(handles: &[Handle<Request>]) -> bool {
-    handles.iter().enumerate().filter(|(_, handle)| !handle.is_null() && handle.0 != COMPLETE.0).all(
+    handles.iter().enumerate().filter(|(_, handle)| !handle.is_null() && !completed::is_one(**handle)).all(
         |(index, handle)| {
             handle.find().is_some_and(|request| {
                 let earlier = request.last_index.load(Relaxed);
@@ -78,7 +79,7 @@ fn finish_in_turn(count: i32, requests: Requests, statuses: Array<Status>) -> Re
     }
     for (index, place) in (0..len).filter_map(|index| Some((index, requests.at(index)?))) {
         let mut status = Status::EMPTY;
-        if place.get().0 == COMPLETE.0 {
+        if completed::is_plain(place.get()) {
             place.set(Handle::NULL);
         } else if !place.get().is_null() {
             let request = place.get().get()?;
@@ -113,7 +114,7 @@ fn wait_all<'a>(active: &[Active<'a>]) -> Result<Completed<'a>> {
 fn finish_several(function: &str, ended: Completed, statuses: Array<Status>) -> Result<()> {
     // A request that is listed twice would be freed while it is still in use.
     let mut handles = Vec::from_iter(ended.iter().map(|(_, one, _)| one.place.get().0));
-    handles.retain(|&handle| handle != COMPLETE.0);
+    handles.retain(|&handle| !completed::is_one(Handle::from_value(handle)));
     handles.sort_unstable();
     ensure!(
         handles.windows(2).all(|pair| pair[0] != pair[1]),
@@ -205,7 +206,7 @@ fn start(request: Handle<Request>) -> Result<()> {
 export!(
     #[on(())]
     fn Wait(request: Out<Handle<Request>>, status: Array<Status>) {
-        if request.get().0 == COMPLETE.0 {
+        if completed::is_plain(request.get()) {
             Status::EMPTY.store(status, 0);
             return request.give(Handle::NULL);
         }
@@ -293,9 +294,18 @@ export!(
         requests.read(count)?.iter().copied().try_for_each(start)
     }
 
-    // Only an incomplete send or receive that nothing has matched is cancelled. Anything else completes, as the standard allows.
+    // Only a send or receive that nothing has matched is cancelled. Anything else completes, as the standard allows.
     #[on(())]
     fn Cancel(request: Out<Handle<Request>>) {
+        // If the receiver is lost, nothing is withdrawn.
+        let cancel_send =
+            |id| Result::<_>::Ok(raw::cancel_send(&runtime::current()?.world, id).unwrap_or(false));
+        if let Some(id) = completed::send_of(request.get()) {
+            if cancel_send(id)? {
+                completed::mark_cancelled(request.get());
+            }
+            return Ok(());
+        }
         // Shared, because a thread that waits for the request frees it as soon as it is cancelled.
         let request = request.get().share()?;
         if let Some(generalised) = request.generalised() {
@@ -306,6 +316,7 @@ export!(
             Some(Work::Receive { request, .. }) => request.cancel(),
             // If the receiver is lost, the call that completes the request says so.
             Some(Work::Send { request, .. }) => request.cancel_send().unwrap_or(false),
+            Some(Work::Buffered(id)) => cancel_send(*id)?,
             _ => false,
         };
         if is_cancelled {
@@ -316,6 +327,9 @@ export!(
 
     #[on(())]
     fn Request_free(request: Out<Handle<Request>>) {
+        if completed::is_one(request.get()) {
+            return request.release();
+        }
         let (handle, held) = (request.get(), request.get().share()?);
         if let Some(callbacks) = held.generalised() {
             request.set(Handle::NULL);
