@@ -10,10 +10,12 @@ use crate::endpoint::control::WakeRequests;
 use crate::endpoint::deadlock::Detector;
 use crate::endpoint::{Awaited, Members, Worker};
 use crate::transport::shm::WaiterFutex;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Transport};
 
 /// Reading the clock costs more than a poll of a ring.
 const POLLS_BETWEEN_CHECKS: u32 = 64;
+/// A poll of a socket is a system call, so that many would delay the waking of a peer's helper by several round trips.
+const SOCKET_POLLS_BETWEEN_CHECKS: u32 = 16;
 pub(super) const SPIN: Duration = Duration::from_micros(50);
 const YIELD: Duration = Duration::from_millis(2);
 /// A plain put wakes nobody, so every sleep has a time limit, which grows with the wait.
@@ -164,8 +166,13 @@ fn wait_loop(worker: &Worker, &wait: &Wait<'_>, done: &mut dyn FnMut() -> bool) 
     let (mut had_traffic, mut has_slept, mut missed_traffic, mut awake_for) = (false, false, false, YIELD);
     let (mut detector, mut detail, at) = (None, None, Location::caller());
     let (mut beating, mut server) = (None, wait.server());
+    let route_to_server = server.and_then(|peer| worker.route(peer));
+    let polls = match route_to_server.map(|route| route.transport) {
+        Some(Transport::Tcp) => SOCKET_POLLS_BETWEEN_CHECKS,
+        _ => POLLS_BETWEEN_CHECKS,
+    };
     loop {
-        for _ in 0..if worker.crowded || has_slept { 1 } else { POLLS_BETWEEN_CHECKS } {
+        for _ in 0..if worker.crowded || has_slept { 1 } else { polls } {
             had_traffic |=
                 if wait.is_for_message && !worker.crowded { poll_repeatedly(worker) } else { poll(worker) };
             if done() {
