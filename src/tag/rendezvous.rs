@@ -53,6 +53,10 @@ impl Tags {
             Header { kind: CLEAR_TO_SEND, context: offer.id, offset: wanted, ticket, ..Header::default() };
         // If the sender is lost, the receive's wait says so.
         let _ = self.worker.send_now(envelope.source, header, Data::of(words.as_slice()));
+        // An empty message's envelope is all of it, so its receive need not wait for the answer.
+        if envelope.len == 0 {
+            state.arrived(ticket);
+        }
     }
 
     pub(super) fn send_data(
