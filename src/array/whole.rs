@@ -40,7 +40,7 @@ impl<T: Element> Array<T> {
             let (lower, upper) = totals.split_at_mut(half);
             fold(lower, upper);
         }
-        self.team.allreduce_value(totals[0], op)
+        self.team.allreduce_in("Array::reduce", &mut totals[..1], op).map(|()| totals[0])
     }
 }
 

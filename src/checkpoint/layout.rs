@@ -98,7 +98,7 @@ impl Layout {
     pub fn agree(team: &Team, identity: Identity, parts: &[Part<'_>]) -> Result<Self> {
         let described = describe(team.worker().host(), parts);
         let (table, summary) = team.context().enter(identity)?.share_failure(described)??;
-        let summaries = team.allgather_uneven(&encode(&summary))?;
+        let summaries = team.allgather_uneven_in(identity.name, &encode(&summary))?;
         let summaries = summaries.iter().map(|bytes| decode(bytes)).collect::<Result<Vec<Summary>>>()?;
         let mut elements = FxHashMap::default();
         for Item { name, element, .. } in summaries.iter().flat_map(|summary| &summary.items) {

@@ -51,6 +51,14 @@ impl Team {
         self.reduce_in_place(data, op, Collective::allreduce)
     }
 
+    /// [`allreduce`](Self::allreduce) as a part of the program's `call`, which its errors name.
+    #[track_caller]
+    pub(crate) fn allreduce_in<T: Element>(&self, call: &'static str, data: &mut [T], op: Op) -> Result<()> {
+        self.reduce_in_place(data, op, |from, into, count, how| {
+            Collective::allreduce(from, into, count, how).named(call)
+        })
+    }
+
     /// [`allreduce`](Self::allreduce) of one element.
     #[track_caller]
     pub fn allreduce_value<T: Element>(&self, mut value: T, op: Op) -> Result<T> {
@@ -125,12 +133,17 @@ impl Team {
     /// Cuts `data` into an equal part for each rank, and gives each rank the parts meant for it, in rank order.
     #[track_caller]
     pub fn alltoall<T: Pod>(&self, data: &[T]) -> Result<Vec<T>> {
-        let identity = const { Identity::new("alltoall") };
+        self.alltoall_in("alltoall", data)
+    }
+
+    #[track_caller]
+    pub(crate) fn alltoall_in<T: Pod>(&self, name: &'static str, data: &[T]) -> Result<Vec<T>> {
+        let identity = const { Identity::new("alltoall") }.named(name);
         let blocks = Blocks::Even(fail_together(self, identity, self.part_len(data))?);
         let mut all: Vec<T> = fail_together(self, identity, zeroed_vec(data.len()))?;
         let call = Collective::alltoall(data.as_ptr().cast(), blocks, all.as_mut_ptr().cast(), blocks);
         // SAFETY: as in `gather`.
-        unsafe { call.with_type::<T>().run(self) }?;
+        unsafe { call.named(name).with_type::<T>().run(self) }?;
         Ok(all)
     }
 

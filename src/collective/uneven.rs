@@ -35,7 +35,12 @@ impl Team {
     /// Gives every rank each rank's `data`.
     #[track_caller]
     pub fn allgather_uneven<T: Pod>(&self, data: &[T]) -> Result<Vec<Vec<T>>> {
-        let identity = const { Identity::new("allgather_uneven") }.with_type::<T>();
+        self.allgather_uneven_in("allgather_uneven", data)
+    }
+
+    #[track_caller]
+    pub(crate) fn allgather_uneven_in<T: Pod>(&self, call: &'static str, data: &[T]) -> Result<Vec<Vec<T>>> {
+        let identity = const { Identity::new("allgather_uneven") }.named(call).with_type::<T>();
         self.context().enter(identity)?.run(async |call| allgather_parts(call, data).await)
     }
 
@@ -48,7 +53,7 @@ impl Team {
     }
 
     #[track_caller]
-    fn exchange_parts<'a, T: Pod>(
+    pub(crate) fn exchange_parts<'a, T: Pod>(
         &self,
         identity: Identity,
         part: &dyn Fn(usize) -> &'a [T],

@@ -68,7 +68,7 @@ impl IndexMap {
         ghosts.iter().for_each(|&(owner, local)| wanted[owner].push(local));
         let owned_len = placement.part(team.rank()).len();
         let (mut neighbours, mut start) = (Vec::new(), owned_len);
-        for (rank, shared) in team.alltoall_uneven::<usize>(&wanted)?.into_iter().enumerate() {
+        for (rank, shared) in team.exchange_parts(call, &|rank| &wanted[rank][..])?.into_iter().enumerate() {
             let ghosts = start..start + wanted[rank].len();
             start = ghosts.end;
             // Halos index fields with these, unchecked.
@@ -137,11 +137,11 @@ impl IndexMap {
             offers[*rank] = [inbox_len, inbox_len + room, ghosts.len(), shared.len(), index * SLOT_SPACING];
             inbox_len += 2 * room;
         }
-        let theirs = team.alltoall(&offers)?;
+        let theirs = team.alltoall_in(call.name, &offers)?;
         // Ranks may have passed different maps of one team.
         let fits = |rank: usize| [theirs[rank][3], theirs[rank][2]] == offers[rank][2..4];
         let mut needs = [self.neighbours().len() * SLOT_SPACING, usize::from(!(0..team.size()).all(fits))];
-        team.allreduce(&mut needs, Op::Max)?;
+        team.allreduce_in(call.name, &mut needs, Op::Max)?;
         let [slots, 0] = needs else {
             bail!(Mismatch, "the ranks gave `{}` index maps that were not made together", call.name);
         };

@@ -187,14 +187,15 @@ where
     /// Returns once the operations that any rank began before it have taken effect. Collective.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.client.barrier()
+        self.client.barrier("Map::barrier")
     }
 
     /// The number of entries on all ranks. Collective. It begins with a [`barrier`](Self::barrier).
     #[track_caller]
     pub fn count(&self) -> Result<usize> {
-        self.barrier()?;
-        self.client.team().allreduce_value(self.lock_local(|entries| entries.len())?, Op::Sum)
+        self.client.barrier("Map::count")?;
+        let mut count = [self.lock_local(|entries| entries.len())?];
+        self.client.team().allreduce_in("Map::count", &mut count, Op::Sum).map(|()| count[0])
     }
 }
 

@@ -254,9 +254,9 @@ impl<S> Client<S> {
     }
 
     #[track_caller]
-    pub fn barrier(&self) -> Result<()> {
+    pub fn barrier(&self, name: &'static str) -> Result<()> {
         self.server.check_not_held()?;
-        let mut call = self.team.context().enter(const { Identity::new("barrier") }.with(1))?;
+        let mut call = self.team.context().enter(const { Identity::new("barrier") }.named(name).with(1))?;
         let has_failure = self.run_waves().map_err(|error| call.abandon(error))?;
         if !has_failure {
             return Ok(());

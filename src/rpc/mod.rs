@@ -132,7 +132,7 @@ where
     /// If a call that was sent has failed, and no flush has said so, it fails on every rank. The service can still be used.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.client.barrier()
+        self.client.barrier("Service::barrier")
     }
 
     /// Gives `body` this rank's state. No call is run here meanwhile, so `body` cannot use the service.

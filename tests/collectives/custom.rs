@@ -120,6 +120,20 @@ fn a_panic_in_the_closure_leaves_no_rank_waiting() {
 }
 
 #[test]
+fn a_call_made_of_several_collectives_is_named_whole() {
+    testing::run(2, |world| {
+        let map = farside::Map::<u64, u64>::new(world)?;
+        let (name, error) = match world.rank() {
+            0 => ("`Map::count`", map.count().unwrap_err()),
+            // The first part of `count` matches this barrier.
+            _ => ("`Map::barrier`", map.barrier().and_then(|()| map.barrier()).unwrap_err()),
+        };
+        assert!(error.to_string().contains(name), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_mismatch_names_the_call_that_the_program_made() {
     testing::run(2, |world| {
         let (name, error) = match world.rank() {
