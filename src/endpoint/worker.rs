@@ -26,7 +26,7 @@ use crate::observe::{self, Operation, Trace};
 use crate::settings::{Settings, Transport};
 use crate::transport::Header;
 use crate::transport::shm::{self, Neighbour};
-use crate::transport::verbs::{Connection, Verbs};
+use crate::transport::verbs::{Connection, Unconnected, Verbs};
 use crate::{Counters, Error, Result};
 
 /// This rank's connection to the job. Ranks are counted in the whole job throughout.
@@ -247,6 +247,17 @@ impl Worker {
     #[inline]
     pub fn rdma(&self, peer: usize) -> Option<&Arc<Connection>> {
         self.route(peer)?.connection.as_ref().filter(|_| self.settings.shortcuts)
+    }
+
+    /// Makes a queue pair on this rank's port number `port`, or says why it cannot.
+    pub fn queue_pair_on(&self, port: usize) -> Result<Unconnected, String> {
+        if port == 0 {
+            return self.verbs.queue_pair();
+        }
+        let half = self.verbs.queue_pair_on(port, self.local_size);
+        // The helper thread must watch that port too.
+        self.own.wake_helper();
+        half
     }
 
     /// Whether a lost peer may still have this rank's GPU memory open. Leaving the job does not close that, so only

@@ -20,6 +20,7 @@ use crate::fault_injection::{LAST_CONNECTED, real, real_of_version};
 /// - `small-inline`: it refuses inline sizes over 64.
 /// - `broadcom`: it has that vendor's number.
 /// - `two-ports`: it has a second port, which is the first under another number.
+/// - `two-ports-one-cut`: the same, and the second has no route to any peer.
 /// - `held-posts`: a thread can be kept in the driver's function that posts, by [`HOLDS_NEXT_POST`].
 /// - `on-demand`: it has implicit on-demand paging, which reaches only [`ON_DEMAND_PAGES`].
 /// - `global-atomics`: it says that its atomics are atomic with the processor's, which Soft-RoCE's are not.
@@ -41,6 +42,15 @@ pub struct QueuePairRequest {
 
 fn is(kind: &str) -> bool {
     std::env::var(FAKE).is_ok_and(|fake| fake == kind)
+}
+
+fn has_two_ports() -> bool {
+    is("two-ports") || is("two-ports-one-cut")
+}
+
+/// Whether a port reaches no peer.
+pub fn is_cut(port: u8) -> bool {
+    is("two-ports-one-cut") && port == 2
 }
 
 type Post =
@@ -65,7 +75,7 @@ unsafe extern "C" fn held_post(
 
 /// The device's own number for a port.
 pub fn real_port(port: u8) -> u8 {
-    if is("two-ports") { port.min(1) } else { port }
+    if has_two_ports() { port.min(1) } else { port }
 }
 
 /// What the device registers in place of what was asked for.
@@ -147,7 +157,7 @@ unsafe extern "C" fn ibv_query_device(context: *mut c_void, attr: &mut ffi::ibv_
         (attr.max_srq, attr.max_srq_wr) = (0, 0);
     } else if is("broadcom") {
         attr.vendor_id = 0x14e4;
-    } else if is("two-ports") {
+    } else if has_two_ports() {
         attr.phys_port_cnt = 2;
     } else if is("held-posts") {
         // SAFETY: the context is open, and has no queue pair yet.

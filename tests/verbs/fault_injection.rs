@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use ibverbs_sys as ffi;
 
-use crate::fake_device::{real_port, real_region};
+use crate::fake_device::{is_cut, real_port, real_region};
 
 /// While set, registration fails as it does when a driver is out of memory.
 pub static REFUSE_REGISTRATION: AtomicBool = AtomicBool::new(false);
@@ -73,6 +73,9 @@ unsafe extern "C" fn ibv_modify_qp(
 ) -> c_int {
     type Modify = unsafe extern "C" fn(*mut ffi::ibv_qp, &mut ffi::ibv_qp_attr, c_int) -> c_int;
     MODIFIED.lock().unwrap().push(*attr);
+    if is_cut(attr.ah_attr.port_num) {
+        return libc::ENETUNREACH;
+    }
     (attr.port_num, attr.ah_attr.port_num) = (real_port(attr.port_num), real_port(attr.ah_attr.port_num));
     if attr.qp_state == ffi::ibv_qp_state::IBV_QPS_RTR {
         LAST_CONNECTED.store(pair, SeqCst);

@@ -15,11 +15,14 @@ alone=(
   five_failures::third_32_ranks_of_an_ordinary_user_start_with_little_pinned
 )
 
-on_two_devices=ports::a_long_transfer_uses_both_ports_and_keeps_its_place_in_order
+on_two_devices=(
+  ports::a_long_transfer_uses_both_ports_and_keeps_its_place_in_order
+  ports::peers_are_spread_over_the_ports_and_their_atomics_come_to_one
+)
 
 "$verbs" --exact "${alone[@]}"
-"$verbs" --exact "${alone[@]/#/--skip=}" "--skip=$on_two_devices"
-"$unit_tests" transport::verbs::sys:: transport::verbs::connection::
+"$verbs" --exact "${alone[@]/#/--skip=}" "${on_two_devices[@]/#/--skip=}"
+"$unit_tests" transport::verbs::sys:: transport::verbs::connection:: transport::verbs::link_set::
 
 # Only the guest of tools/with-rxe has this network device. It gets a second adapter last, since that changes every job.
 if [[ -e /sys/class/net/fabric0 ]]; then
@@ -28,4 +31,4 @@ if [[ -e /sys/class/net/fabric0 ]]; then
   ip link set fabric1 mtu 9000 up
   rdma link add rxe1 type rxe netdev fabric1
 fi
-"$verbs" --exact "$on_two_devices"
+"$verbs" --exact "${on_two_devices[@]}"

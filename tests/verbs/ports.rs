@@ -3,10 +3,10 @@
 use std::fs;
 
 use farside::testing::TestJob;
-use farside::{ErrorKind, Signal, Signals, Symmetric};
+use farside::{Domain, ErrorKind, Passive, Result, Signal, Signals, Symmetric, WindowOptions};
 
 use crate::fake_device::FAKE;
-use crate::fault_injection::break_last_connection;
+use crate::fault_injection::{MODIFIED, break_last_connection};
 use crate::support::*;
 
 /// Two stripes, of unequal lengths.
@@ -16,9 +16,11 @@ const WORDS: usize = (2 << 17) + 5;
 fn packets() -> Vec<u64> {
     // The kernel caches these for 10 ms.
     std::thread::sleep(std::time::Duration::from_millis(30));
-    let devices = fs::read_dir("/sys/class/infiniband").unwrap().flatten();
+    let mut devices =
+        Vec::from_iter(fs::read_dir("/sys/class/infiniband").unwrap().flatten().map(|device| device.path()));
+    devices.sort();
     let counts =
-        devices.flat_map(|device| fs::read_to_string(device.path().join("ports/1/hw_counters/rcvd_pkts")));
+        devices.iter().flat_map(|device| fs::read_to_string(device.join("ports/1/hw_counters/rcvd_pkts")));
     counts.map(|count| count.trim().parse().unwrap()).collect()
 }
 
@@ -51,6 +53,98 @@ fn a_long_transfer_uses_both_ports_and_keeps_its_place_in_order() {
         }
         window.barrier()
     });
+}
+
+/// Rank 0's link to rank 1 is on the first ports, and that to rank 2 on the second.
+fn on_three_hosts() -> TestJob {
+    let fake = if packets().len() == 2 { "" } else { "two-ports" };
+    job(3).env(FAKE, fake).env("FARSIDE_INTERFACE", "lo").hosts(&[0, 1, 2])
+}
+
+#[test]
+fn peers_are_spread_over_the_ports_and_their_atomics_come_to_one() {
+    need_device!();
+    on_three_hosts().run(|world| {
+        let (window, arrived) = (Symmetric::<u64>::zeroed(world, WORDS)?, Signals::new(world, 1)?);
+        let counted = Passive::<u64>::zeroed(world, 1)?;
+        world.barrier()?;
+        let added = Symmetric::<u64>::with_options(world, 2, &WindowOptions::new().domain(Domain::Nic))?;
+        let (data, times) = (pattern(3, WORDS), 40);
+        // Which device takes most of the packets that `body` causes, if there are two.
+        let busiest = |body: &dyn Fn() -> Result<()>| {
+            let before = packets();
+            body()?;
+            let grown = Vec::from_iter(packets().iter().zip(before).map(|(after, before)| after - before));
+            Result::<_>::Ok((grown.len() == 2).then(|| usize::from(grown[1] > grown[0])))
+        };
+        if world.rank() == 0 {
+            for peer in [1, 2] {
+                warm_up(&window, peer)?;
+                added.fetch_add(peer, 1, 1)?;
+                let puts = || window.put(peer, 0, &data[..50_000]).and_then(|()| window.flush(peer));
+                let messages = || (0..times).try_for_each(|_| world.send(peer, 0, &data[..2000]));
+                let acknowledged = || messages().and_then(|()| world.receive(peer, 1, &mut [0u8]).map(drop));
+                let atomics = || (0..times).try_for_each(|_| added.fetch_add(peer, 1, 1).map(drop));
+                assert!(busiest(&puts)?.is_none_or(|device| device == peer - 1));
+                assert!(busiest(&acknowledged)?.is_none_or(|device| device == peer - 1));
+                assert!(busiest(&atomics)?.is_none_or(|device| device == 0));
+                let work = work_of(world, atomics)?;
+                assert_eq!([work.atomics, work.sends], [times, 0], "{work:?}");
+                // Stripes take the port that the link is not on.
+                let before = packets();
+                window.put_signal(peer, 0, &data, &arrived, 0, Signal::Add(1))?;
+                window.flush(peer)?;
+                assert!(packets().iter().zip(before).all(|(after, before)| after - before >= 256));
+            }
+        } else {
+            (0..times).try_for_each(|_| world.receive(0, 0, &mut [0u64; 2000]).map(drop))?;
+            world.send(0, 1, &[0u8])?;
+            arrived.wait_until(0, farside::Cmp::Ge, 1)?;
+            assert!(read(&window, world.rank(), 0, WORDS)? == data);
+        }
+        world.barrier()?;
+
+        // Ranks 1 and 2 reach rank 0 by different ports. No update is lost, and no unlock overtakes its put.
+        for _ in 0..times {
+            added.add(0, 0, 1)?;
+            counted.lock_exclusive(0, |epoch| {
+                let mut count = [0];
+                epoch.get(0, &mut count)?;
+                epoch.put(0, &[count[0] + 1])
+            })?;
+        }
+        added.barrier()?;
+        let mut count = [0];
+        counted.lock_shared(0, |epoch| epoch.get(0, &mut count))?;
+        assert_eq!([added.load(0, 0)?, count[0]], [3 * times; 2]);
+        world.barrier()?;
+        if world.rank() == 2 {
+            let lock = || counted.lock_exclusive(0, |epoch| epoch.put(0, &[0]));
+            assert!(
+                (0..5).any(|_| work_of(world, lock).is_ok_and(|work| [work.atomics, work.sends] == [2, 0]))
+            );
+        }
+        world.barrier()
+    });
+}
+
+#[test]
+fn a_link_that_cannot_use_its_further_port_takes_the_first() {
+    need_device!();
+    on_three_hosts().env(FAKE, "two-ports-one-cut").run_and_check(
+        |world| {
+            let window = Symmetric::<u64>::zeroed(world, 3)?;
+            (0..3).try_for_each(|peer| window.put(peer, world.rank(), &[1]))?;
+            window.barrier()?;
+            assert_eq!(read(&window, world.rank(), 0, 3)?, [1; 3]);
+            assert!(
+                MODIFIED.lock().unwrap().iter().any(|change| change.ah_attr.port_num == 2)
+                    || world.rank() == 1
+            );
+            Ok(())
+        },
+        |outcome| assert!(outcome.statuses().iter().all(|status| status.success()), "{outcome}"),
+    );
 }
 
 #[test]

@@ -138,8 +138,10 @@ impl Target<'_> {
                     && place.atomics.is_some_and(|shape| AtomicDomain::Global.is_lock_free(shape.ty))
                     && place.offset.is_multiple_of(access.len)
             };
-            if matches!(access.kind, Kind::Put | Kind::Get) || is_global_atomic() {
+            if matches!(access.kind, Kind::Put | Kind::Get) {
                 abilities.rdma = rdma::ability(self);
+            } else if is_global_atomic() && self.worker().rdma(self.peer).is_some() {
+                abilities.rdma = rdma::atomic_ability(self, place.offset, access.len)?;
             }
         }
         Ok(abilities)

@@ -199,6 +199,10 @@ impl Adapter {
         self.registrar.count(Work { messages, links_polled, ..of_peers.fold(state.past_work, Work::plus) })
     }
 
+    pub(super) fn has_global_atomics(&self) -> bool {
+        self.registrar.domain.device.limits.global_atomics
+    }
+
     /// The destination of reads and atomics whose results are not needed.
     pub(super) fn scratch_word(&self) -> LocalRange {
         self.flush_word.registration.local().slice(size_of::<u64>(), size_of::<u64>())

@@ -20,6 +20,10 @@ pub(super) struct Address {
     pub reads_issued: u8,
     pub reads_served: u8,
     pub has_atomics: bool,
+    /// The port's place among its rank's.
+    pub port: u8,
+    /// Whether the port's atomics exclude those of its rank's first port.
+    pub is_in_atomic_domain: bool,
     /// The word that peers read to flush: when the read completes, all their earlier writes have arrived.
     pub flush_word: RemoteAddress,
 }
@@ -35,8 +39,10 @@ struct AddressHeader {
     queue_pair: u32,
     send_psn: u32,
     lid: u16,
-    has_atomics: u16,
-    is_roce: u16,
+    has_atomics: u8,
+    port: u8,
+    is_in_atomic_domain: u8,
+    is_roce: u8,
     needs_global_route: u16,
     reads_issued: u16,
     reads_served: u16,
@@ -57,6 +63,8 @@ impl Address {
             send_psn: self.send_psn,
             lid: self.lid,
             has_atomics: self.has_atomics.into(),
+            port: self.port,
+            is_in_atomic_domain: self.is_in_atomic_domain.into(),
             is_roce: (self.fabric == Fabric::Roce).into(),
             needs_global_route: self.needs_global_route.into(),
             reads_issued: self.reads_issued.into(),
@@ -84,6 +92,8 @@ impl Address {
             fabric: if header.is_roce != 0 { Fabric::Roce } else { Fabric::InfiniBand },
             lid: header.lid,
             has_atomics: header.has_atomics != 0,
+            port: header.port,
+            is_in_atomic_domain: header.is_in_atomic_domain != 0,
             needs_global_route: header.needs_global_route != 0,
             mtu: header.mtu,
             max_message_size: header.max_message_size,
@@ -142,6 +152,8 @@ mod tests {
             reads_issued: reads,
             reads_served: reads / 2,
             has_atomics: true,
+            port: host % 2,
+            is_in_atomic_domain: host.is_multiple_of(2),
             flush_word: RemoteAddress { address: 1 << 40, key: 9 },
         }
     }

@@ -15,7 +15,8 @@ pub(crate) struct Unconnected {
 }
 
 impl Unconnected {
-    pub fn new(adapter: &Arc<Adapter>) -> Result<Self, String> {
+    /// `first` is the rank's first adapter.
+    pub fn new(adapter: &Arc<Adapter>, first: &Adapter) -> Result<Self, String> {
         let pair = adapter.new_queue_pair().map_err(|error| error.to_string())?;
         let (port, limits) = (&adapter.port, &adapter.registrar.domain.device.limits);
         let address = Address {
@@ -31,6 +32,9 @@ impl Unconnected {
             reads_issued: limits.reads_issued,
             reads_served: limits.reads_served,
             has_atomics: limits.atomics,
+            port: adapter.index as u8,
+            is_in_atomic_domain: adapter.index == 0
+                || (adapter.has_global_atomics() && first.has_global_atomics()),
             flush_word: adapter.flush_word.registration.remote(),
         };
         Ok(Self { pair, address, adapter: adapter.clone() })
@@ -39,6 +43,11 @@ impl Unconnected {
     /// What the peer must pass to its own [`connect`](Self::connect).
     pub fn address(&self) -> Vec<u8> {
         self.address.encode()
+    }
+
+    /// Whether this end, or the one with the address `peer`, is not on its rank's first port.
+    pub fn uses_further_port(&self, peer: &[u8]) -> bool {
+        self.address.port > 0 || Address::decode(peer).is_some_and(|peer| peer.port > 0)
     }
 
     /// Joins the queue pair to itself, so that the adapter works on its own rank's memory.
@@ -64,6 +73,8 @@ impl Unconnected {
         Ok(Arc::new(Connection {
             adapter,
             has_atomics: address.has_atomics && peer.has_atomics,
+            reaches_atomic_domain: peer.is_in_atomic_domain,
+            ports: [address.port, peer.port],
             number,
             status,
             route,

@@ -37,6 +37,10 @@ pub(crate) struct Connection {
     pub adapter: Arc<Adapter>,
     /// Whether the adapters at both ends have atomics.
     pub has_atomics: bool,
+    /// Whether its atomics exclude those that come to the peer's first port.
+    pub reaches_atomic_domain: bool,
+    /// The place of each end's port among its rank's, with this end first.
+    pub ports: [u8; 2],
     pub(super) number: u32,
     pub(super) status: Arc<ConnectionStatus>,
     pub(super) route: String,
@@ -190,7 +194,7 @@ mod tests {
             return;
         }
         let adapter = Adapter::open(0, &VerbsSettings::default(), 0, RegionTable::new(drop)).unwrap();
-        let connection = Unconnected::new(&adapter).and_then(Unconnected::connect_to_self).unwrap();
+        let connection = Unconnected::new(&adapter, &adapter).and_then(Unconnected::connect_to_self).unwrap();
         let mut word = [7u8; 8];
         let piece = Piece { local: word.as_mut_ptr(), remote: connection.flush_word, len: word.len() };
         // SAFETY: the word outlives the connection's last use.

@@ -31,7 +31,8 @@ pub(crate) fn self_test(settings: &VerbsSettings) -> Result<String> {
     let failed = |why: String| Error::new(ErrorKind::System, why);
     let adapter = Adapter::open(0, settings, 0, RegionTable::new(drop))?;
     let target = Slab::new(&adapter.registrar, SELF_TEST_BYTES, Access::Window)?;
-    let connection = Unconnected::new(&adapter).and_then(Unconnected::connect_to_self).map_err(failed)?;
+    let connection =
+        Unconnected::new(&adapter, &adapter).and_then(Unconnected::connect_to_self).map_err(failed)?;
 
     let mut sent: Vec<u8> = (1..=u8::MAX).cycle().take(SELF_TEST_BYTES).collect();
     let piece =

@@ -112,3 +112,49 @@ impl LinkSet {
         }
     }
 }
+
+#[cfg(all(test, feature = "verbs"))]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::super::region_table::RegionTable;
+    use super::super::{Adapter, Unconnected, link, tests_have_device};
+    use super::*;
+    use crate::memory::Span;
+    use crate::settings::VerbsSettings;
+    use crate::transport::LinkSender;
+
+    #[test]
+    fn a_poll_among_a_thousand_links_looks_only_at_those_with_a_frame() {
+        if !tests_have_device() {
+            return;
+        }
+        let adapter = Adapter::open(0, &VerbsSettings::default(), 0, RegionTable::new(drop)).unwrap();
+        let (mut set, mut senders) = (LinkSet::default(), Vec::new());
+        for peer in 0..1000 {
+            let connection =
+                Unconnected::new(&adapter, &adapter).and_then(Unconnected::connect_to_self).unwrap();
+            let (sender, receiver) = link(&connection);
+            set.add(peer, receiver);
+            senders.push((sender, connection));
+        }
+        // Gives the senders of the frames, and the number of links that it has looked at.
+        let mut poll = || {
+            let (before, mut heard) = (adapter.work().links_polled, Vec::new());
+            adapter.poll();
+            assert!(set.poll(&mut |peer, _, _| (heard.push(peer), Handled::Done).1).1.is_none());
+            (heard, adapter.work().links_polled - before)
+        };
+        assert_eq!(poll(), (vec![], 1000), "a new link is looked at once");
+        let deadline = Instant::now() + Duration::from_secs(60);
+        for peer in [0, 517, 999] {
+            assert_eq!(poll(), (vec![], 0));
+            let (sender, connection) = &mut senders[peer];
+            assert!(sender.send(&Header::default(), Span::EMPTY, &mut 0) && sender.push());
+            connection.post_deferred();
+            let mut polls = std::iter::repeat_with(&mut poll).take_while(|_| Instant::now() < deadline);
+            assert_eq!(polls.find(|(heard, _)| !heard.is_empty()), Some((vec![peer], 1)));
+            assert!(poll().1 <= 1);
+        }
+    }
+}

@@ -1,7 +1,8 @@
 //! RDMA over InfiniBand and RoCE. `docs/rdma.md` describes it from outside.
 //!
-//! A rank opens its list of [`Adapter`]s on first use. An adapter is one port. Each peer gets one [`Connection`] on the
-//! first, which carries both messages and RDMA reads, writes and atomics. Any others carry only stripes of long transfers.
+//! A rank opens its list of [`Adapter`]s on first use. An adapter is one port. Each peer gets one [`Connection`] for its
+//! link, on one of them, which carries both messages and RDMA. Further connections carry stripes of long transfers, and
+//! atomics, which must all come to the first port.
 
 mod access;
 mod adapter;
@@ -35,7 +36,8 @@ mod topology;
 mod work_requests;
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use adapter::Adapter;
@@ -74,8 +76,10 @@ pub(crate) struct Verbs {
     adapters: OnceLock<Result<Vec<Arc<Adapter>>>>,
     /// How many of the host's best ports this rank has to itself, or else one.
     own_ports: OnceLock<usize>,
-    /// The first adapter and those of the further ports, once a stripe has needed them.
+    /// The first adapter and those of the further ports, once a link or a stripe has needed them.
     all_adapters: OnceLock<Vec<Arc<Adapter>>>,
+    /// Set once a link has failed to connect on a further port.
+    keeps_to_first_port: AtomicBool,
     /// How many queue pairs on further ports have been asked for.
     pub stripe_connections: AtomicUsize,
     loopback: OnceLock<Result<Arc<Connection>, String>>,
@@ -98,6 +102,7 @@ impl Verbs {
             adapters: OnceLock::new(),
             own_ports: OnceLock::new(),
             all_adapters: OnceLock::new(),
+            keeps_to_first_port: false.into(),
             stripe_connections: 0.into(),
             loopback: OnceLock::new(),
         }
@@ -117,7 +122,7 @@ impl Verbs {
         }
     }
 
-    /// The adapter on which queue pairs are made, if it is open.
+    /// The first adapter, if it is open.
     #[inline]
     pub fn opened(&self) -> Option<&Adapter> {
         self.adapters().first().map(Arc::as_ref)
@@ -134,9 +139,25 @@ impl Verbs {
         self.adapters().iter().fold(false, |any, adapter| adapter.poll() | any)
     }
 
-    /// Makes this rank's queue pair for a new connection, or says why it cannot.
+    /// Makes a queue pair on the first port, or says why it cannot.
     pub fn queue_pair(&self) -> Result<Unconnected, String> {
-        Unconnected::new(self.open()?)
+        self.open().and_then(|first| Unconnected::new(first, first))
+    }
+
+    /// The port for the link between two ranks. Both choose the same if they have as many, and a rank's two neighbours in a
+    /// ring get different ones.
+    pub fn port_for_link(&self, [rank, peer]: [usize; 2], local_size: usize) -> usize {
+        // Only a link to the first port can have many atomics under way.
+        let has_atomic_windows = self.loopback.get().is_some();
+        if has_atomic_windows || self.keeps_to_first_port.load(Relaxed) || self.open().is_err() {
+            return 0;
+        }
+        rank.midpoint(peer) % self.own_ports(local_size)
+    }
+
+    /// Has later links use the first port.
+    pub fn keep_to_first_port(&self) {
+        self.keeps_to_first_port.store(true, Relaxed);
     }
 
     fn open(&self) -> Result<&Arc<Adapter>, String> {
@@ -154,7 +175,7 @@ impl Verbs {
         })
     }
 
-    /// Makes a queue pair on this rank's port number `port`. The helper thread must then be woken, to watch that too.
+    /// Makes a queue pair on this rank's port number `port`.
     pub fn queue_pair_on(&self, port: usize, local_size: usize) -> Result<Unconnected, String> {
         let first = self.open()?;
         let all = self.all_adapters.get_or_init(|| {
@@ -169,12 +190,12 @@ impl Verbs {
             };
             std::iter::once(first.clone()).chain((1..self.own_ports(local_size)).map_while(open)).collect()
         });
-        Unconnected::new(all.get(port).ok_or("this rank has no such port")?)
+        Unconnected::new(all.get(port).ok_or("this rank has no such port")?, first)
     }
 
     /// Whether peers can be given atomics of the adapter that exclude the processor's.
     pub fn has_global_atomics(&self) -> bool {
-        self.may_expose && self.open().is_ok_and(|first| first.registrar.domain.device.limits.global_atomics)
+        self.may_expose && self.open().is_ok_and(|first| first.has_global_atomics())
     }
 
     /// Lets peers reach this memory by RDMA, and lets transfers use it with no copy. It is registered on first use:

@@ -1,7 +1,7 @@
 //! Atomics on a window in the adapter's domain.
 //!
-//! An adapter's atomics exclude only each other, so every one goes through the adapter of the window's owner: over the
-//! queue pair to the owner, over one between neighbours, or over the owner's connection to itself. A rank that has none
+//! An adapter's atomics exclude only each other, so every one goes through the first adapter of the window's owner: over
+//! the link to the owner, over a queue pair for atomics, or over the owner's connection to itself. A rank that has none
 //! sends a message, and the owner's handler posts it. Either way a work request is posted once, and never again.
 //!
 //! Where the adapter's atomics exclude the processor's, other windows use them too, but only from another host.
@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use farside_atomics::{ElementType, Op};
 use smallvec::SmallVec;
 
-use super::{Destination, await_messages, neighbours, round_trip};
+use super::{Destination, await_link, further_pairs, keys, round_trip};
 use crate::Result;
 use crate::am::Header;
 use crate::endpoint::Worker;
@@ -120,15 +120,18 @@ pub(in crate::rma) fn atomic_ability(
     offset: usize,
     len: usize,
 ) -> Result<Option<select::Rdma>> {
+    let beside_link = Some(select::Rdma { prefers_messages: false });
     Ok(match target.worker().rdma(target.peer) {
         _ if !offset.is_multiple_of(len) => None,
-        Some(_) => super::ability(target),
-        None => neighbours::connection(target)?.map(|_| select::Rdma { prefers_messages: false }),
+        Some(link) if link.reaches_atomic_domain => super::ability(target),
+        _ if further_pairs::for_atomics(target)?.is_none() => None,
+        Some(_) => keys::on_port(target, 0)?.and(beside_link),
+        None => beside_link,
     })
 }
 
 /// Starts updates of different elements, all of one type and one kind of operation. Those that are single work
-/// requests to another host complete later, and all others before this returns.
+/// requests on the link complete later, and all others before this returns.
 ///
 /// # Safety
 /// Each non-null `result` must stay writable for one element until its update is complete locally.
@@ -137,12 +140,15 @@ pub(in crate::rma) unsafe fn update(target: Target<'_>, updates: &[Update]) -> R
     if updates.is_empty() {
         return Ok(());
     }
-    if target.worker().rdma(target.peer).is_none() {
-        let base = target.window.rdma_keys.data.get(target.rank).flatten();
-        let (Some(connection), Some(base)) = (neighbours::connection(target)?, base) else {
+    if further_pairs::link_for_atomics(target).is_none() {
+        let base = match target.worker().rdma(target.peer) {
+            Some(_) => keys::on_port(target, 0)?,
+            None => target.window.rdma_keys.data.get(target.rank).flatten(),
+        };
+        let (Some(connection), Some(base)) = (further_pairs::for_atomics(target)?, base) else {
             bail!(System, "the RDMA connection to rank {} has gone", target.rank);
         };
-        await_messages(target)?;
+        await_link(target)?;
         // The adapter must see this thread's earlier puts, which went through the mapping.
         fence(SeqCst);
         // SAFETY: the caller vouches for the results.

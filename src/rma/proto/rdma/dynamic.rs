@@ -17,13 +17,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::keys::{self, KeyReply};
 use super::{Destination, await_messages};
 use crate::am::{Data, Header, ReplyBuffer, Request};
-use crate::endpoint::{Awaited, Wait, Worker};
+use crate::endpoint::{Awaited, Wait};
 use crate::rma::op::Direction;
 use crate::rma::proto::am;
 use crate::rma::target::ServeError;
 use crate::rma::window::Target;
 use crate::rma::{LocalWindow, Rma, wire};
-use crate::transport::verbs::{CANCEL_GRACE_PERIOD, LazyRegion, RemoteAddress};
+use crate::transport::verbs::{Adapter, CANCEL_GRACE_PERIOD, LazyRegion, RemoteAddress};
 use crate::{ErrorKind, Result};
 
 /// The keys of one dynamic window. Ranks are counted in the whole job.
@@ -135,10 +135,8 @@ pub(super) unsafe fn copy(
     }
 }
 
-pub(super) fn serve_key(worker: &Worker, window: &LocalWindow, from: usize, address: usize) -> KeyReply {
-    let (Some(range), Some(adapter)) = (window.attached_at(address), worker.verbs.for_exposing()) else {
-        return KeyReply::default();
-    };
+pub(super) fn serve_key(adapter: &Adapter, window: &LocalWindow, from: usize, address: usize) -> KeyReply {
+    let Some(range) = window.attached_at(address) else { return KeyReply::default() };
     let mut exposed = window.state.dynamic_keys.exposed.lock();
     let ExposedRegion { region, holders, .. } = exposed.entry(range.start).or_insert_with(|| ExposedRegion {
         start: range.start,

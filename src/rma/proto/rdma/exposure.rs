@@ -7,7 +7,7 @@ use crate::Result;
 use crate::endpoint::Worker;
 use crate::memory::Mapping;
 use crate::rma::{LocalWindow, Memory, WindowHeader};
-use crate::transport::verbs::{self, IN_PLACE_FROM, LazyRegion, RemoteAddress};
+use crate::transport::verbs::{self, Adapter, IN_PLACE_FROM, LazyRegion, RemoteAddress};
 
 /// RDMA's access to a heap segment that windows share, in both directions.
 pub(crate) struct SegmentExposure {
@@ -40,8 +40,8 @@ impl SegmentExposure {
     }
 
     /// A refusal is not warned of, since each window can still be registered by itself.
-    pub(super) fn remote(&self, worker: &Worker) -> Option<RemoteAddress> {
-        self.region.get()?.remote(worker.verbs.for_exposing()?).ok()
+    pub(super) fn remote(&self, adapter: &Adapter) -> Option<RemoteAddress> {
+        self.region.get()?.remote(adapter).ok()
     }
 }
 
@@ -103,9 +103,9 @@ impl Exposure {
         self.0.as_ref()?.remote(worker.verbs.opened()?)
     }
 
-    /// The same for one of this rank's further ports.
-    pub(super) fn remote_on(&self, worker: &Worker, port: u8) -> Option<RemoteAddress> {
-        self.0.as_ref()?.remote(worker.verbs.adapters().get(usize::from(port))?)?.ok()
+    /// The same for any of this rank's ports.
+    pub(super) fn remote_on(&self, adapter: &Adapter) -> Option<RemoteAddress> {
+        self.0.as_ref()?.remote(adapter)?.ok()
     }
 
     pub(in crate::rma) fn close(&self) {

@@ -1,8 +1,7 @@
-//! Queue pairs between ranks of one host, which carry nothing but the atomics of windows in the adapter's domain.
+//! Queue pairs beside the links. An adapter's atomics exclude only each other, so all must come to their owner's first
+//! port. A rank of the same host, or one whose link ends at another port, makes a queue pair to that one for them.
 //!
-//! A neighbour's adapter may be another than the owner's, so it cannot run those on its own mapping of the window.
-//!
-//! The queue pairs for stripes are made by the same request, whose `op` is then the further port.
+//! The queue pairs for stripes are made by the same request.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -12,25 +11,27 @@ use parking_lot::Mutex;
 use super::stripes;
 use crate::Result;
 use crate::am::{Data, Header, ReplyBuffer, Request};
-use crate::endpoint::Worker;
 use crate::rma::window::Target;
 use crate::rma::{Rma, wire};
-use crate::transport::verbs::{Connection, MAX_ADDRESS_LEN, Unconnected};
+use crate::transport::verbs::{Connection, MAX_ADDRESS_LEN};
+
+/// The `op` of a `CONNECT` for atomics. Any other is the port for a stripe.
+const FOR_ATOMICS: u8 = u8::MAX;
 
 /// The reply to `CONNECT` is the length of an address in two bytes, and then that address. A length of zero refuses.
 type Reply = [u8; 2 + MAX_ADDRESS_LEN];
 
 #[derive(Default)]
-pub(super) struct NeighbourConnections {
+pub(super) struct AtomicConnections {
     /// For this rank's atomics. `None` inside if there can be none, so that they go as messages.
     outgoing: OnceLock<Option<Arc<Connection>>>,
     connecting: Mutex<()>,
-    /// For the neighbour's atomics.
+    /// For the peer's atomics.
     incoming: Mutex<Option<Arc<Connection>>>,
 }
 
-impl NeighbourConnections {
-    /// Ends the neighbour's access to this rank's memory, and ours to its.
+impl AtomicConnections {
+    /// Ends the peer's access to this rank's memory, and ours to its.
     pub fn close(&self) {
         *self.incoming.lock() = None;
         if let Some(Some(outgoing)) = self.outgoing.get() {
@@ -39,38 +40,35 @@ impl NeighbourConnections {
     }
 }
 
-/// The connection to the adapter of this rank itself or of a neighbour, which is made on first use.
+/// The link to the target, if atomics can go on it.
+#[inline]
+pub(super) fn link_for_atomics(target: Target<'_>) -> Option<&Connection> {
+    target.worker().rdma(target.peer).map(Arc::as_ref).filter(|link| link.reaches_atomic_domain)
+}
+
+/// The connection for the atomics of a target that has no [link for them](link_for_atomics). It is made on first use.
 #[inline]
 #[track_caller]
-pub(super) fn connection(target: Target<'_>) -> Result<Option<&Connection>> {
-    let (worker, state) = (target.worker(), &target.state().rdma.neighbour);
+pub(super) fn for_atomics(target: Target<'_>) -> Result<Option<&Connection>> {
+    let (worker, state) = (target.worker(), &target.state().rdma.atomic_connections);
     if target.peer == worker.rank {
         return Ok(worker.verbs.loopback());
     }
-    if state.outgoing.get().is_none()
-        && worker.route(target.peer).is_some_and(|route| route.neighbour.is_some())
-    {
+    let is_neighbour = || worker.route(target.peer).is_some_and(|route| route.neighbour.is_some());
+    if state.outgoing.get().is_none() && (is_neighbour() || worker.rdma(target.peer).is_some()) {
         let _one_thread = state.connecting.lock();
         if state.outgoing.get().is_none() {
-            let _ = state.outgoing.set(connect(target, 0)?);
+            let _ = state.outgoing.set(connect(target, [0, FOR_ATOMICS])?);
         }
     }
     Ok(state.outgoing.get().and_then(Option::as_deref))
 }
 
-fn queue_pair(worker: &Worker, port: u8) -> Option<Unconnected> {
-    if port == 0 {
-        return worker.verbs.queue_pair().ok();
-    }
-    let half = worker.verbs.queue_pair_on(port.into(), worker.local_size);
-    worker.own.wake_helper();
-    half.ok()
-}
-
+/// Joins one of this rank's ports to one of the target's.
 #[cold]
 #[track_caller]
-pub(super) fn connect(target: Target<'_>, port: u8) -> Result<Option<Arc<Connection>>> {
-    let Some(half) = queue_pair(target.worker(), port) else { return Ok(None) };
+pub(super) fn connect(target: Target<'_>, [own_port, port]: [u8; 2]) -> Result<Option<Arc<Connection>>> {
+    let Ok(half) = target.worker().queue_pair_on(own_port.into()) else { return Ok(None) };
     let (window, address, mut reply) = (target.window, half.address(), [0; size_of::<Reply>()]);
     let header = Header { kind: wire::CONNECT, op: port, context: window.local.id, ..Header::default() };
     let into = ReplyBuffer::Bytes { to: reply.as_mut_ptr(), len: reply.len() };
@@ -93,19 +91,14 @@ pub(super) fn connect(target: Target<'_>, port: u8) -> Result<Option<Arc<Connect
 pub(in crate::rma) fn serve_connect(layer: &Rma, from: usize, port: u8, address: &[u8]) -> Reply {
     let (mut reply, verbs, state) =
         ([0; size_of::<Reply>()], &layer.worker.verbs, &layer.peers.get(from).rdma);
-    let is_allowed = match port {
-        // A window in the adapter's domain has made the loopback.
-        0 => verbs.loopback().is_some(),
-        _ => {
-            verbs.for_exposing().is_some()
-                && verbs.stripe_connections.fetch_add(1, Relaxed) < stripes::MAX_CONNECTIONS
-        }
-    };
-    let Some(half) = is_allowed.then(|| queue_pair(&layer.worker, port)).flatten() else { return reply };
+    let is_allowed = verbs.for_exposing().is_some()
+        && (port == FOR_ATOMICS || verbs.stripe_connections.fetch_add(1, Relaxed) < stripes::MAX_CONNECTIONS);
+    let make = || layer.worker.queue_pair_on(if port == FOR_ATOMICS { 0 } else { port.into() }).ok();
+    let Some(half) = is_allowed.then(make).flatten() else { return reply };
     let ours = half.address();
     if let Ok(connection) = half.connect(address) {
         match port {
-            0 => *state.neighbour.incoming.lock() = Some(connection),
+            FOR_ATOMICS => *state.atomic_connections.incoming.lock() = Some(connection),
             _ => state.stripes.incoming.lock().push(connection),
         }
         reply[..2].copy_from_slice(&(ours.len() as u16).to_ne_bytes());

@@ -20,12 +20,14 @@ use crate::rma::{LocalWindow, WindowHeader, wire};
 use crate::transport::verbs::RemoteAddress;
 
 /// The values of a `KEY` request's `op`: the key of data outside the heap, of the window's block in the heap, or of the
-/// attached region that has the address `offset`.
+/// attached region that has the address `offset`. They are for the port at which the asker's link ends.
 const DATA: u8 = 0;
 const BLOCK: u8 = 1;
 pub(super) const ATTACHED: u8 = 2;
-/// The key of the data on the further port `offset`.
+/// The key of the data on the port `offset`.
 const ON_PORT: u8 = 3;
+/// In place of such a port: the key of the window's block on the first port.
+const BLOCK_ON_FIRST: u8 = u8::MAX;
 
 const UNKNOWN: u32 = 0;
 const REFUSED: u32 = 1;
@@ -95,7 +97,7 @@ pub(in crate::rma) struct Keys {
     pub(super) data: KeyTable,
     /// Only for the ranks whose segment has no key.
     blocks: KeyTable,
-    /// By rank and further port.
+    /// By rank and port.
     on_ports: Mutex<FxHashMap<(usize, u8), Option<RemoteAddress>>>,
 }
 
@@ -156,7 +158,7 @@ pub(super) fn find_block(target: Target<'_>) -> Result<Option<RemoteAddress>> {
     }
 }
 
-/// Where the target's data starts for one of its further ports, if RDMA can reach it there.
+/// Where the target's data starts for one of its ports, if RDMA can reach it there.
 #[track_caller]
 pub(super) fn on_port(target: Target<'_>, port: u8) -> Result<Option<RemoteAddress>> {
     let known = &target.window.rdma_keys.on_ports;
@@ -168,6 +170,12 @@ pub(super) fn on_port(target: Target<'_>, port: u8) -> Result<Option<RemoteAddre
     Ok(base)
 }
 
+/// Like [`find_block`], for the target's first port.
+#[track_caller]
+pub(super) fn block_on_first_port(target: Target<'_>) -> Result<Option<RemoteAddress>> {
+    on_port(target, BLOCK_ON_FIRST)
+}
+
 /// Answers `KEY`. Where a registration is refused, messages go on working.
 pub(in crate::rma) fn serve_key(
     worker: &Worker,
@@ -175,17 +183,25 @@ pub(in crate::rma) fn serve_key(
     from: usize,
     header: &Header,
 ) -> KeyReply {
-    let own = || KeyReply::new(window.exposure.remote(worker).and_then(Result::ok), 0);
+    let port = match (header.op, header.offset as u8) {
+        (ON_PORT, BLOCK_ON_FIRST) => 0,
+        (ON_PORT, port) => port,
+        _ => worker.rdma(from).map_or(0, |link| link.ports[0]),
+    };
+    let Some(adapter) = worker.verbs.for_exposing().and(worker.verbs.adapters().get(usize::from(port)))
+    else {
+        return KeyReply::default();
+    };
+    let (own, segment) = (|| window.exposure.remote_on(adapter), || window.segment.rdma.remote(adapter));
     match header.op {
-        ATTACHED => dynamic::serve_key(worker, window, from, header.offset as usize),
-        ON_PORT => {
-            let start = window.exposure.remote_on(worker, header.offset as u8);
-            KeyReply::new(start.map(|start| start.offset(window.exposure_offset())), 0)
+        ATTACHED => dynamic::serve_key(adapter, window, from, header.offset as usize),
+        ON_PORT if header.offset as u8 == BLOCK_ON_FIRST => {
+            let in_segment = segment().map(|base| base.offset(window.block));
+            KeyReply::new(in_segment.or_else(|| window.is_in_heap().then(own).flatten()), 0)
         }
-        BLOCK if let Some(base) = window.segment.rdma.remote(worker) => {
-            KeyReply::new(Some(base), window.segment.own.0.len())
-        }
-        _ if window.is_in_heap() == (header.op == BLOCK) => own(),
+        ON_PORT => KeyReply::new(own().map(|start| start.offset(window.exposure_offset())), 0),
+        BLOCK if let Some(base) = segment() => KeyReply::new(Some(base), window.segment.own.0.len()),
+        _ if window.is_in_heap() == (header.op == BLOCK) => KeyReply::new(own(), 0),
         _ => KeyReply::default(),
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use farside_windows::{Claim, LockMode, LockSnapshot};
 
-use super::{keys, round_trip};
+use super::{await_link, further_pairs, keys, round_trip};
 use crate::Result;
 use crate::rma::WindowHeader;
 use crate::rma::window::Target;
@@ -24,12 +24,14 @@ impl<'a> RemoteLock<'a> {
     /// `None` unless both adapters have atomics, and the target has registered the lock.
     #[track_caller]
     pub fn of(target: Target<'a>) -> Result<Option<Self>> {
-        let Some(connection) = target.worker().rdma(target.peer).filter(|connection| connection.has_atomics)
-        else {
-            return Ok(None);
+        let (connection, block) = match target.worker().rdma(target.peer).filter(|link| link.has_atomics) {
+            None => return Ok(None),
+            Some(link) if link.reaches_atomic_domain => (Some(&**link), keys::find_block(target)?),
+            Some(_) => (further_pairs::for_atomics(target)?, keys::block_on_first_port(target)?),
         };
         let in_block = std::mem::offset_of!(WindowHeader, lock);
-        Ok(keys::find_block(target)?.map(|block| Self { target, connection, start: block.offset(in_block) }))
+        let usable = connection.filter(|connection| connection.has_atomics).zip(block);
+        Ok(usable.map(|(connection, block)| Self { target, connection, start: block.offset(in_block) }))
     }
 
     /// Makes a claim if the lock seems to be free, and says whether it holds. One that does not must be withdrawn too.
@@ -63,6 +65,9 @@ impl<'a> RemoteLock<'a> {
     /// Runs an atomic and then reads the lock, in one round trip. Returns the atomic's old value.
     #[track_caller]
     fn step(self, action: Action, seen: &mut LockSnapshot) -> Result<u64> {
+        if further_pairs::link_for_atomics(self.target).is_none() {
+            await_link(self.target)?;
+        }
         let mut old = 0u64;
         let (old_at, seen) = (&raw mut old, std::ptr::from_mut(bytemuck::bytes_of_mut(seen)));
         round_trip(self.target, self.connection, "a window's lock", |ticket| {

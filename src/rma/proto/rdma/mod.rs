@@ -6,11 +6,11 @@ mod atomics;
 mod copy;
 mod dynamic;
 mod exposure;
+mod further_pairs;
 #[cfg(feature = "cuda")]
 mod gpudirect;
 mod keys;
 mod lock;
-mod neighbours;
 mod short;
 mod stripes;
 
@@ -25,11 +25,11 @@ pub(in crate::rma) use atomics::{
 pub(in crate::rma) use copy::{copy, copy_layout};
 pub(in crate::rma) use dynamic::{DynamicKeys, serve_revocation};
 pub(crate) use exposure::{Exposure, SegmentExposure};
+pub(in crate::rma) use further_pairs::serve_connect;
 #[cfg(feature = "cuda")]
 pub(in crate::rma) use gpudirect::{copy_registered, is_registered};
 pub(in crate::rma) use keys::{Keys, has_key, serve_key};
 pub(in crate::rma) use lock::RemoteLock;
-pub(in crate::rma) use neighbours::serve_connect;
 pub(in crate::rma) use short::{KnownTargets, get_short, put_short, update_short};
 
 use crate::endpoint::Worker;
@@ -50,14 +50,14 @@ pub(in crate::rma) struct PeerState {
     /// The operations that have found messages in their way since RDMA last waited for those.
     detours: AtomicUsize,
     served_atomic: atomics::ServedAtomic,
-    neighbour: neighbours::NeighbourConnections,
+    atomic_connections: further_pairs::AtomicConnections,
     stripes: stripes::StripeConnections,
 }
 
 impl PeerState {
     /// Destroys the queue pairs that a lost peer has apart from its link.
     pub fn close(&self) {
-        self.neighbour.close();
+        self.atomic_connections.close();
         self.stripes.close();
     }
 }
@@ -132,6 +132,13 @@ fn await_messages(target: Target<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Completes what has gone by the link, which a request on another queue pair could overtake.
+#[track_caller]
+fn await_link(target: Target<'_>) -> Result<()> {
+    await_messages(target)?;
+    target.window.revoke_on_timeout(flush(target))
+}
+
 /// Calls `post` until it returns true, and waits for the last ticket that it has set. However this ends, the adapter
 /// is then done with the buffers. After an error, either the connection is closed or `post` has not returned true.
 #[track_caller]
@@ -151,8 +158,9 @@ fn round_trip(
 
     let (worker, guard) = (target.worker(), CloseOnUnwind(connection));
     let (mut ticket, mut is_posted) = (0, false);
-    // The failure of a link fails the wait, but nothing else watches a queue pair between neighbours.
-    let is_watched = worker.rdma(target.peer).is_some();
+    // The failure of a link fails the wait, but nothing else watches any other queue pair.
+    let link = worker.rdma(target.peer);
+    let is_watched = link.is_some_and(|link| std::ptr::eq(&**link, connection));
     let waited = worker.wait_until(target.wait(what).for_adapter(), || {
         is_posted = is_posted || post(&mut ticket);
         (is_posted && connection.has_completed(ticket)) || (!is_watched && connection.failure().is_some())
@@ -164,6 +172,8 @@ fn round_trip(
     if is_posted && connection.has_completed(ticket) {
         return Ok(());
     }
+    // Nobody knows what the requests have done, so the peer fails as it would with its link.
+    link.zip(connection.failure()).inspect(|(link, why)| link.close(why));
     waited.and_then(|()| worker.peer_status.check(target.peer))?;
     let (peer, why) = (target.peer, connection.failure().unwrap_or_default());
     Err(Error::caused_by(

@@ -124,6 +124,7 @@ pub(in crate::rma) unsafe fn update_short(window: &RmaWindow, rank: usize, updat
     if window.domain == AtomicDomain::Nic
         && is_word
         && let Some((connection, base, entry)) = find(window, rank, offset, size_of::<u64>())
+        && connection.reaches_atomic_domain
         && let Some(action) = update.single_request(base)
         // SAFETY: the caller vouches for the result until local completion, which waits for the ticket.
         && let Some(ticket) = unsafe { connection.access_word(action, result) }

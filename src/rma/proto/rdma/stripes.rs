@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::{Destination, keys, neighbours};
+use super::{Destination, further_pairs, keys};
 use crate::rma::op::Direction;
 use crate::rma::window::Target;
 use crate::transport::verbs::{self, Access, Connection, Piece, Registration};
@@ -21,11 +21,11 @@ const STRIPE_ALIGNMENT: usize = 4096;
 /// The most queue pairs on further ports that a rank makes or accepts. With more peers than that, they use the links.
 pub(super) const MAX_CONNECTIONS: usize = 128;
 
-/// The queue pairs to one peer on this rank's further ports, by the port's place among them.
+/// The queue pairs to one peer on the ports that its link is not on.
 #[derive(Default)]
 pub(super) struct StripeConnections {
     /// Only the ports that both ranks have, and that reach each other.
-    outgoing: OnceLock<Vec<(u8, Arc<Connection>)>>,
+    outgoing: OnceLock<Vec<Arc<Connection>>>,
     connecting: Mutex<()>,
     pub incoming: Mutex<Vec<Arc<Connection>>>,
 }
@@ -34,21 +34,22 @@ impl StripeConnections {
     /// Ends the peer's access to this rank's memory, and ours to its.
     pub fn close(&self) {
         self.incoming.lock().clear();
-        for (_, connection) in self.outgoing.get().into_iter().flatten() {
+        for connection in self.outgoing.get().into_iter().flatten() {
             connection.close("the rank has been lost");
         }
     }
 }
 
 #[track_caller]
-fn connections(target: Target<'_>) -> Result<&[(u8, Arc<Connection>)]> {
+fn connections<'a>(target: Target<'a>, link: &Connection) -> Result<&'a [Arc<Connection>]> {
     let (worker, state) = (target.worker(), &target.state().rdma.stripes);
     let _one_thread = state.connecting.lock();
     if state.outgoing.get().is_none() {
         let mut made = Vec::new();
-        for port in 1..worker.verbs.own_ports(worker.local_size) as u8 {
+        for index in 0..worker.verbs.own_ports(worker.local_size) as u8 - 1 {
             if worker.verbs.stripe_connections.fetch_add(1, Relaxed) < MAX_CONNECTIONS {
-                made.extend(neighbours::connect(target, port)?.map(|connection| (port, connection)));
+                let ports = link.ports.map(|taken| index + u8::from(index >= taken));
+                made.extend(further_pairs::connect(target, ports)?);
             }
         }
         let _ = state.outgoing.set(made);
@@ -114,11 +115,13 @@ pub(super) unsafe fn copy(
     len: usize,
 ) -> Result<()> {
     let (target, mut ports) = (to.target, Vec::new());
-    let all = if target.window.gpu.is_none() { connections(target)? } else { &[] };
+    let all = if target.window.gpu.is_none() { connections(target, to.connection)? } else { &[] };
     // A transfer that is too short for all the ports uses other ones for each peer.
-    for (port, connection) in all.iter().cycle().skip(target.peer % all.len().max(1)).take(all.len()) {
+    for connection in all.iter().cycle().skip(target.peer % all.len().max(1)).take(all.len()) {
         if ports.len() + 1 < len / SHORTEST_STRIPE {
-            ports.extend(keys::on_port(target, *port)?.map(|base| (&**connection, base.offset(offset))));
+            ports.extend(
+                keys::on_port(target, connection.ports[1])?.map(|base| (&**connection, base.offset(offset))),
+            );
         }
     }
     if ports.is_empty() {
