@@ -124,6 +124,15 @@ fn peers_are_spread_over_the_ports_and_their_atomics_come_to_one() {
                 (0..5).any(|_| work_of(world, lock).is_ok_and(|work| [work.atomics, work.sends] == [2, 0]))
             );
         }
+        // A new window in a known segment needs nothing of its owner, for a lock or for a put.
+        let (later, mut owner) = (Passive::<u64>::zeroed(world, 1)?, [std::process::id() as i32]);
+        world.broadcast(0, &mut owner)?;
+        if world.rank() == 2 {
+            while_stopped(owner[0], || later.lock_exclusive(0, |epoch| epoch.put(0, &[5])))?;
+        }
+        world.barrier()?;
+        later.lock_shared(0, |epoch| epoch.get(0, &mut count))?;
+        assert_eq!(count, [5]);
         world.barrier()
     });
 }

@@ -14,7 +14,7 @@ use crate::endpoint::{Route, Worker, links};
 use crate::memory::Process;
 use crate::settings::Transport;
 use crate::transport::shm::{self, Neighbour};
-use crate::transport::verbs::{self, Connection, Unconnected, Verbs};
+use crate::transport::verbs::{self, Connection, Verbs};
 use crate::transport::{Receiver, Sender, tcp};
 use crate::{Error, ErrorKind};
 
@@ -152,33 +152,36 @@ impl Negotiation<'_> {
         Ok((Sender::Shm(sender), Receiver::Shm(receiver), route))
     }
 
-    /// A further port may be on a network that does not reach the peer's, so the first ports are tried after it.
+    /// The ends agree on a port. A further one may be on a network that does not reach the peer's, so the first is tried
+    /// after it.
     fn attempt_verbs(&self) -> io::Result<Step<Link>> {
-        let (worker, peer, mut is_on_further_port) = (self.worker, self.peer, false);
-        let port = worker.verbs.port_for_link([worker.rank, peer], worker.local_size);
-        let half = worker
-            .queue_pair_on(port)
-            .or_else(|why| if port > 0 { worker.queue_pair_on(0) } else { Err(why) });
-        match self.join_queue_pairs(half, &mut is_on_further_port)? {
-            Err(why) if is_on_further_port => {
+        let Self { worker, peer, .. } = *self;
+        let ours = worker.verbs.ports_for_links(worker.size, worker.local_size).map(|ports| [ports as u8]);
+        let theirs =
+            swap(self.socket, ours.as_ref().map(|ports| (&ports[..], &[][..])).map_err(String::as_str))?;
+        let ports = match (ours, theirs) {
+            (Ok([ours]), Ok(theirs)) => theirs.bytes.first().map_or(1, |&theirs| theirs.clamp(1, ours)),
+            (Err(reason), _) => return Ok(Err(reason)),
+            (_, Err(reason)) => return Ok(Err(format!("at rank {peer}, {reason}"))),
+        };
+        // This gives a rank's two neighbours in a ring different ports.
+        let port = worker.rank.midpoint(peer) % usize::from(ports);
+        match self.join_queue_pairs(port)? {
+            Err(why) if port > 0 => {
                 tracing::debug!(peer, port, "links keep to the first port: {why}");
                 worker.verbs.keep_to_first_port();
-                self.join_queue_pairs(worker.queue_pair_on(0), &mut is_on_further_port)
+                self.join_queue_pairs(0)
             }
             joined => Ok(joined),
         }
     }
 
     /// Joining two queue pairs sends no packet. So once both are ready, each end tries the path, and nothing is
-    /// entrusted to it before both have said that it works. Both ends find the same for `is_on_further_port`.
-    fn join_queue_pairs(
-        &self,
-        half: Step<Unconnected>,
-        is_on_further_port: &mut bool,
-    ) -> io::Result<Step<Link>> {
+    /// entrusted to it before both have said that it works.
+    fn join_queue_pairs(&self, port: usize) -> io::Result<Step<Link>> {
+        let half = self.worker.queue_pair_on(port);
         let offer = half.map(|half| Offer { bytes: half.address(), half, descriptors: Vec::new() });
         let joined = self.attempt(offer, |half, message| {
-            *is_on_further_port = half.uses_further_port(&message.bytes);
             let connection = half.connect(&message.bytes)?;
             let (sender, receiver) = verbs::link(&connection);
             let route = Route { transport: Transport::Verbs, neighbour: None, connection: Some(connection) };

@@ -53,7 +53,7 @@ impl BufferRegions {
     /// # Safety
     /// The buffer allows `access` for as long as the result is used.
     pub unsafe fn get(
-        self: &Arc<Self>,
+        &self,
         adapter: &Adapter,
         start: *const u8,
         len: usize,
@@ -70,7 +70,6 @@ impl BufferRegions {
         // SAFETY: by the contract. Later, only a call that borrows the same pages again uses a key or gives one away.
         let region = Arc::new(unsafe { adapter.registrar.register_relaxed(start, len, access) }?);
         if let Some(watch) = watch {
-            adapter.registrar.cache.get_or_init(|| Arc::downgrade(self));
             self.cached.lock().push(Cached { adapter: adapter.index, access, region: region.clone(), watch });
         }
         Ok(region)

@@ -45,11 +45,6 @@ impl Unconnected {
         self.address.encode()
     }
 
-    /// Whether this end, or the one with the address `peer`, is not on its rank's first port.
-    pub fn uses_further_port(&self, peer: &[u8]) -> bool {
-        self.address.port > 0 || Address::decode(peer).is_some_and(|peer| peer.port > 0)
-    }
-
     /// Joins the queue pair to itself, so that the adapter works on its own rank's memory.
     pub fn connect_to_self(self) -> Result<Arc<Connection>, String> {
         let address = self.address();
@@ -73,7 +68,7 @@ impl Unconnected {
         Ok(Arc::new(Connection {
             adapter,
             has_atomics: address.has_atomics && peer.has_atomics,
-            reaches_atomic_domain: peer.is_in_atomic_domain,
+            reaches_atomic_domain: address.has_atomics && peer.has_atomics && peer.is_in_atomic_domain,
             ports: [address.port, peer.port],
             number,
             status,

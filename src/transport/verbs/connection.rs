@@ -37,7 +37,7 @@ pub(crate) struct Connection {
     pub adapter: Arc<Adapter>,
     /// Whether the adapters at both ends have atomics.
     pub has_atomics: bool,
-    /// Whether its atomics exclude those that come to the peer's first port.
+    /// Whether it has atomics, which exclude those that come to the peer's first port.
     pub reaches_atomic_domain: bool,
     /// The place of each end's port among its rank's, with this end first.
     pub ports: [u8; 2],

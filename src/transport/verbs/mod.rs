@@ -64,6 +64,8 @@ use crate::settings::{Settings, Transport, VerbsSettings};
 
 /// The most ports that one rank uses.
 const MAX_PORTS: usize = 8;
+/// A larger job keeps its links to one port, since the queue pairs for atomics could double what a rank pins.
+const MAX_SPREAD_RANKS: usize = 1024;
 
 /// A rank's RDMA state: its adapters, and the memory that is exposed to them.
 pub(crate) struct Verbs {
@@ -144,15 +146,13 @@ impl Verbs {
         self.open().and_then(|first| Unconnected::new(first, first))
     }
 
-    /// The port for the link between two ranks. Both choose the same if they have as many, and a rank's two neighbours in a
-    /// ring get different ones.
-    pub fn port_for_link(&self, [rank, peer]: [usize; 2], local_size: usize) -> usize {
+    /// Over how many ports this rank would spread its new links, or why it has none.
+    pub fn ports_for_links(&self, size: usize, local_size: usize) -> Result<usize, String> {
         // Only a link to the first port can have many atomics under way.
         let has_atomic_windows = self.loopback.get().is_some();
-        if has_atomic_windows || self.keeps_to_first_port.load(Relaxed) || self.open().is_err() {
-            return 0;
-        }
-        rank.midpoint(peer) % self.own_ports(local_size)
+        let spreads =
+            size <= MAX_SPREAD_RANKS && !has_atomic_windows && !self.keeps_to_first_port.load(Relaxed);
+        self.open().map(|_| if spreads { self.own_ports(local_size) } else { 1 })
     }
 
     /// Has later links use the first port.

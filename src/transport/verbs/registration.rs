@@ -45,7 +45,7 @@ impl Usage {
 /// Registers memory in one adapter's protection domain.
 pub(crate) struct Registrar {
     pub domain: Arc<ProtectionDomain>,
-    /// Set once it has some of this registrar's regions, which give way to any that would be refused.
+    /// Its regions give way to any that would be refused, whatever their port: the limit is the process's.
     pub(super) cache: OnceLock<Weak<BufferRegions>>,
     cap: Usage,
     used: Mutex<Usage>,

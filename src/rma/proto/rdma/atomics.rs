@@ -125,7 +125,7 @@ pub(in crate::rma) fn atomic_ability(
         _ if !offset.is_multiple_of(len) => None,
         Some(link) if link.reaches_atomic_domain => super::ability(target),
         _ if further_pairs::for_atomics(target)?.is_none() => None,
-        Some(_) => keys::on_port(target, 0)?.and(beside_link),
+        Some(_) => keys::on_first_port(target)?.and(beside_link),
         None => beside_link,
     })
 }
@@ -142,7 +142,7 @@ pub(in crate::rma) unsafe fn update(target: Target<'_>, updates: &[Update]) -> R
     }
     if further_pairs::link_for_atomics(target).is_none() {
         let base = match target.worker().rdma(target.peer) {
-            Some(_) => keys::on_port(target, 0)?,
+            Some(_) => keys::on_first_port(target)?,
             None => target.window.rdma_keys.data.get(target.rank).flatten(),
         };
         let (Some(connection), Some(base)) = (further_pairs::for_atomics(target)?, base) else {

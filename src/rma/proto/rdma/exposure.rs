@@ -13,13 +13,13 @@ use crate::transport::verbs::{self, Adapter, IN_PLACE_FROM, LazyRegion, RemoteAd
 pub(crate) struct SegmentExposure {
     /// This rank's part. Unset if the segment is one window's own.
     region: OnceLock<Arc<LazyRegion>>,
-    /// Where the peers' parts start.
-    pub(super) keys: KeyTable,
+    /// Where the peers' parts start, by `Port`.
+    pub(super) keys: [KeyTable; 2],
 }
 
 impl SegmentExposure {
     pub fn new(ranks: usize) -> Self {
-        Self { region: OnceLock::new(), keys: KeyTable::new(ranks) }
+        Self { region: OnceLock::new(), keys: [(); 2].map(|()| KeyTable::new(ranks)) }
     }
 
     /// Lets the segment be registered whole.

@@ -26,8 +26,16 @@ const BLOCK: u8 = 1;
 pub(super) const ATTACHED: u8 = 2;
 /// The key of the data on the port `offset`.
 const ON_PORT: u8 = 3;
-/// In place of such a port: the key of the window's block on the first port.
-const BLOCK_ON_FIRST: u8 = u8::MAX;
+/// As `BLOCK`, for the first port.
+const BLOCK_ON_FIRST: u8 = 4;
+
+/// The target's port that a key is for.
+#[derive(Clone, Copy)]
+pub(super) enum Port {
+    OfLink,
+    /// Atomics come to this one.
+    First,
+}
 
 const UNKNOWN: u32 = 0;
 const REFUSED: u32 = 1;
@@ -95,15 +103,19 @@ impl KeyTable {
 /// One window's keys.
 pub(in crate::rma) struct Keys {
     pub(super) data: KeyTable,
-    /// Only for the ranks whose segment has no key.
-    blocks: KeyTable,
+    /// By `Port`, and only for the ranks whose segment has no key.
+    blocks: [KeyTable; 2],
     /// By rank and port.
     on_ports: Mutex<FxHashMap<(usize, u8), Option<RemoteAddress>>>,
 }
 
 impl Keys {
     pub fn new(ranks: usize) -> Self {
-        Self { data: KeyTable::new(ranks), blocks: KeyTable::new(ranks), on_ports: Mutex::default() }
+        Self {
+            data: KeyTable::new(ranks),
+            blocks: [(); 2].map(|()| KeyTable::new(ranks)),
+            on_ports: Mutex::default(),
+        }
     }
 }
 
@@ -121,7 +133,8 @@ pub(in crate::rma) fn has_key(target: Target<'_>, offset: usize, len: usize) -> 
 /// Whether the key that a window lacks may be had without asking.
 pub(super) fn may_be_known(target: Target<'_>) -> bool {
     let local = &target.window.local;
-    local.is_dynamic() || (local.is_in_heap() && local.segment.rdma.keys.get(target.rank).is_some())
+    local.is_dynamic()
+        || (local.is_in_heap() && local.segment.rdma.keys[Port::OfLink as usize].get(target.rank).is_some())
 }
 
 #[track_caller]
@@ -133,7 +146,7 @@ pub(super) fn ask(target: Target<'_>, op: u8, offset: usize) -> Result<KeyReply>
 #[track_caller]
 fn find_data(target: Target<'_>) -> Result<bool> {
     let base = if target.window.local.is_in_heap() {
-        find_block(target)?.map(|block| block.offset(size_of::<WindowHeader>()))
+        find_block(target, Port::OfLink)?.map(|block| block.offset(size_of::<WindowHeader>()))
     } else {
         ask(target, DATA, 0)?.base()
     };
@@ -143,9 +156,9 @@ fn find_data(target: Target<'_>) -> Result<bool> {
 
 /// Where the window's block starts in the target's heap, if RDMA can reach that.
 #[track_caller]
-pub(super) fn find_block(target: Target<'_>) -> Result<Option<RemoteAddress>> {
-    let (local, blocks) = (&target.window.local, &target.window.rdma_keys.blocks);
-    let segments = &local.segment.rdma.keys;
+pub(super) fn find_block(target: Target<'_>, port: Port) -> Result<Option<RemoteAddress>> {
+    let (local, blocks) = (&target.window.local, &target.window.rdma_keys.blocks[port as usize]);
+    let segments = &local.segment.rdma.keys[port as usize];
     loop {
         if let Some(segment) = segments.get(target.rank) {
             return Ok(segment.map(|segment| segment.offset(local.block)));
@@ -153,7 +166,7 @@ pub(super) fn find_block(target: Target<'_>) -> Result<Option<RemoteAddress>> {
         if let Some(block) = blocks.get(target.rank) {
             return Ok(block);
         }
-        let reply = ask(target, BLOCK, 0)?;
+        let reply = ask(target, [BLOCK, BLOCK_ON_FIRST][port as usize], 0)?;
         (if reply.len > 0 { segments } else { blocks }).set(target.rank, reply.base());
     }
 }
@@ -170,10 +183,13 @@ pub(super) fn on_port(target: Target<'_>, port: u8) -> Result<Option<RemoteAddre
     Ok(base)
 }
 
-/// Like [`find_block`], for the target's first port.
+/// The same for the first port, whose key for a known heap segment needs no asking.
 #[track_caller]
-pub(super) fn block_on_first_port(target: Target<'_>) -> Result<Option<RemoteAddress>> {
-    on_port(target, BLOCK_ON_FIRST)
+pub(super) fn on_first_port(target: Target<'_>) -> Result<Option<RemoteAddress>> {
+    if !target.window.local.is_in_heap() {
+        return on_port(target, 0);
+    }
+    Ok(find_block(target, Port::First)?.map(|block| block.offset(size_of::<WindowHeader>())))
 }
 
 /// Answers `KEY`. Where a registration is refused, messages go on working.
@@ -183,9 +199,9 @@ pub(in crate::rma) fn serve_key(
     from: usize,
     header: &Header,
 ) -> KeyReply {
-    let port = match (header.op, header.offset as u8) {
-        (ON_PORT, BLOCK_ON_FIRST) => 0,
-        (ON_PORT, port) => port,
+    let port = match header.op {
+        BLOCK_ON_FIRST => 0,
+        ON_PORT => header.offset as u8,
         _ => worker.rdma(from).map_or(0, |link| link.ports[0]),
     };
     let Some(adapter) = worker.verbs.for_exposing().and(worker.verbs.adapters().get(usize::from(port)))
@@ -195,13 +211,11 @@ pub(in crate::rma) fn serve_key(
     let (own, segment) = (|| window.exposure.remote_on(adapter), || window.segment.rdma.remote(adapter));
     match header.op {
         ATTACHED => dynamic::serve_key(adapter, window, from, header.offset as usize),
-        ON_PORT if header.offset as u8 == BLOCK_ON_FIRST => {
-            let in_segment = segment().map(|base| base.offset(window.block));
-            KeyReply::new(in_segment.or_else(|| window.is_in_heap().then(own).flatten()), 0)
-        }
         ON_PORT => KeyReply::new(own().map(|start| start.offset(window.exposure_offset())), 0),
-        BLOCK if let Some(base) = segment() => KeyReply::new(Some(base), window.segment.own.0.len()),
-        _ if window.is_in_heap() == (header.op == BLOCK) => KeyReply::new(own(), 0),
+        BLOCK | BLOCK_ON_FIRST if let Some(base) = segment() => {
+            KeyReply::new(Some(base), window.segment.own.0.len())
+        }
+        _ if window.is_in_heap() == (header.op != DATA) => KeyReply::new(own(), 0),
         _ => KeyReply::default(),
     }
 }

@@ -3,7 +3,8 @@
 use bytemuck::Zeroable;
 use farside_windows::{Claim, LockMode, LockSnapshot};
 
-use super::{await_link, further_pairs, keys, round_trip};
+use super::keys::Port;
+use super::{further_pairs, keys, round_trip};
 use crate::Result;
 use crate::rma::WindowHeader;
 use crate::rma::window::Target;
@@ -26,8 +27,10 @@ impl<'a> RemoteLock<'a> {
     pub fn of(target: Target<'a>) -> Result<Option<Self>> {
         let (connection, block) = match target.worker().rdma(target.peer).filter(|link| link.has_atomics) {
             None => return Ok(None),
-            Some(link) if link.reaches_atomic_domain => (Some(&**link), keys::find_block(target)?),
-            Some(_) => (further_pairs::for_atomics(target)?, keys::block_on_first_port(target)?),
+            Some(link) if link.reaches_atomic_domain => {
+                (Some(&**link), keys::find_block(target, Port::OfLink)?)
+            }
+            Some(_) => (further_pairs::for_atomics(target)?, keys::find_block(target, Port::First)?),
         };
         let in_block = std::mem::offset_of!(WindowHeader, lock);
         let usable = connection.filter(|connection| connection.has_atomics).zip(block);
@@ -50,7 +53,7 @@ impl<'a> RemoteLock<'a> {
         Ok(None)
     }
 
-    /// Returns whether the owner must be told. After an error the claim may still stand.
+    /// The epoch's operations must have been flushed. Returns whether the owner must be told. After an error the claim may still stand.
     #[track_caller]
     pub fn withdraw(self, claim: Claim) -> Result<bool> {
         let mut seen = LockSnapshot::zeroed();
@@ -65,9 +68,6 @@ impl<'a> RemoteLock<'a> {
     /// Runs an atomic and then reads the lock, in one round trip. Returns the atomic's old value.
     #[track_caller]
     fn step(self, action: Action, seen: &mut LockSnapshot) -> Result<u64> {
-        if further_pairs::link_for_atomics(self.target).is_none() {
-            await_link(self.target)?;
-        }
         let mut old = 0u64;
         let (old_at, seen) = (&raw mut old, std::ptr::from_mut(bytemuck::bytes_of_mut(seen)));
         round_trip(self.target, self.connection, "a window's lock", |ticket| {

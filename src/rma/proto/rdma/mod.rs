@@ -149,17 +149,19 @@ fn round_trip(
     mut post: impl FnMut(&mut u64) -> bool,
 ) -> Result<()> {
     /// Nobody would learn what the requests did, and one may have taken a lock.
-    struct CloseOnUnwind<'a>(&'a Connection);
+    struct CloseOnUnwind<'a>([&'a Connection; 2]);
     impl Drop for CloseOnUnwind<'_> {
         fn drop(&mut self) {
-            self.0.close("the RDMA connection was closed, because a wait for an atomic panicked");
+            for connection in self.0 {
+                connection.close("the RDMA connection was closed, because a wait for an atomic panicked");
+            }
         }
     }
 
-    let (worker, guard) = (target.worker(), CloseOnUnwind(connection));
+    let (worker, link) = (target.worker(), target.worker().rdma(target.peer));
+    let guard = CloseOnUnwind([connection, link.map_or(connection, Arc::as_ref)]);
     let (mut ticket, mut is_posted) = (0, false);
     // The failure of a link fails the wait, but nothing else watches any other queue pair.
-    let link = worker.rdma(target.peer);
     let is_watched = link.is_some_and(|link| std::ptr::eq(&**link, connection));
     let waited = worker.wait_until(target.wait(what).for_adapter(), || {
         is_posted = is_posted || post(&mut ticket);
