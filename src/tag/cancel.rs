@@ -15,8 +15,9 @@ use crate::memory::Span;
 /// The bits of a serial number that a [`SendId`] keeps. The rest are taken to be the latest that fit.
 const KEPT_BITS: u32 = 25;
 
-/// Names a send, so that it can be [cancelled](crate::raw::cancel_send) even though it was complete at once. It holds
-/// for the next 33 million sends to the same rank.
+/// Names a send, so that it can be [cancelled](crate::raw::cancel_send) even though it was complete at once. After 33
+/// million further sends to the same rank, it names one of those.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendId(u64);
 

@@ -135,7 +135,8 @@ impl Request {
     }
 
     /// Withdraws a send that no receive has matched, even if it is complete, and returns whether it was one. It waits
-    /// for the receiver's runtime to answer, but for no call of the receiver's program.
+    /// for the receiver's runtime to answer, but for no call of the receiver's program. If it was, drop the request.
+    /// Call it before 33 million further sends to that rank, or it may withdraw one of those.
     #[track_caller]
     pub fn cancel_send(&self) -> Result<bool> {
         match (&self.inner, self.id) {
@@ -146,12 +147,14 @@ impl Request {
     }
 
     /// What names a send once its request is gone.
+    #[doc(hidden)]
     pub fn send_id(&self) -> Option<SendId> {
         self.id
     }
 }
 
 /// Like [`Request::cancel_send`], for a send on any team of the job.
+#[doc(hidden)]
 #[track_caller]
 pub fn cancel_send(team: &Team, send: SendId) -> Result<bool> {
     if send.peer() >= team.worker().size {
@@ -207,10 +210,12 @@ pub(super) unsafe fn start_send_to(
     Ok(Request::of_send(team, inner, (to, id), synchronous))
 }
 
-/// Like [`start_send`] for a send that is not synchronous, but one that is complete at once makes no request.
+/// Like [`start_send`] for a send that is not synchronous, but one that is complete at once makes no request, and has
+/// only its id.
 ///
 /// # Safety
 /// As for that.
+#[doc(hidden)]
 #[inline(always)]
 #[track_caller]
 pub unsafe fn send_or_start(

@@ -204,3 +204,21 @@ fn a_listening_thread_outlives_the_other_ranks_until_its_own_rank_stops_it() {
         })
     });
 }
+
+#[test]
+fn a_send_of_any_length_is_cancelled_until_it_is_matched() {
+    on_every_path(2, |world| {
+        let (other, data) = (1 - world.rank(), vec![7u8; 1 << 20]);
+        // SAFETY: the data outlive the requests.
+        let start = |len| unsafe { farside::raw::start_send(world, other, 0, data.as_ptr(), len, false) };
+        let kept = start(4)?;
+        for len in [0, 8, 40_000, data.len()] {
+            assert!(start(len)?.cancel_send()?, "{len} bytes");
+        }
+        world.barrier()?;
+        assert_eq!(world.receive(other, 0, &mut [0u32; 4])?.bytes, 4);
+        world.barrier()?;
+        assert!(!kept.cancel_send()? && world.try_probe(other, None)?.is_none());
+        world.barrier()
+    });
+}

@@ -138,8 +138,8 @@ pub enum Work {
         room: Staged,
         first_source: usize,
     },
-    /// A buffered send, which is complete. Its message may still be in the buffer.
-    Buffered(raw::SendId),
+    /// A send that is complete, and may yet be cancelled.
+    Sent(raw::SendId),
     OneSided(Handle<Win>, Ticket),
     Compound(Box<dyn Compound>),
     Collective {
@@ -177,7 +177,7 @@ impl Work {
     pub fn settled(&self) -> Option<Status> {
         match self {
             Self::Send { request, .. } => request.status().map(|_| Status::EMPTY),
-            Self::Buffered(_) => Some(Status::EMPTY),
+            Self::Sent(_) => Some(Status::EMPTY),
             Self::Receive { request, room, first_source } => {
                 let arrived = request.status()?;
                 (arrived.bytes <= room.len && room.original().is_none())
@@ -190,7 +190,7 @@ impl Work {
     pub fn send_id(&self) -> Option<raw::SendId> {
         match self {
             Self::Send { request, .. } => request.send_id(),
-            Self::Buffered(id) => Some(*id),
+            Self::Sent(id) => Some(*id),
             _ => None,
         }
     }
@@ -202,7 +202,7 @@ impl Work {
         let plain = |result: farside::Result<()>| Outcome::of(Status::EMPTY, result.map_err(MpiError::from));
         let outcome = match self {
             Self::Done(outcome) => return Some(outcome.clone()),
-            Self::Buffered(_) => return Some(plain(Ok(()))),
+            Self::Sent(_) => return Some(plain(Ok(()))),
             Self::Send { request, .. } => plain(step(request)?.map(drop)),
             Self::Receive { request, room, first_source } => {
                 // Asked first, since another thread may match it between the test and the question.
@@ -241,7 +241,10 @@ impl Work {
                 Outcome::of(Status::EMPTY, ended.map_err(MpiError::from).and_then(|()| call.deliver()))
             }
         };
-        *self = Self::Done(outcome.clone());
+        *self = self
+            .send_id()
+            .filter(|_| outcome.error.is_none())
+            .map_or_else(|| Self::Done(outcome.clone()), Self::Sent);
         Some(outcome)
     }
 
@@ -250,7 +253,7 @@ impl Work {
         match self {
             Self::Send { request, .. } | Self::Receive { request, .. } => request.status().is_some(),
             Self::Collective { request, .. } => request.is_complete(),
-            Self::Done(_) | Self::Buffered(_) | Self::Compound(_) | Self::OneSided(..) => true,
+            Self::Done(_) | Self::Sent(_) | Self::Compound(_) | Self::OneSided(..) => true,
         }
     }
 
@@ -259,7 +262,7 @@ impl Work {
         match self {
             Self::Send { request, .. } | Self::Receive { request, .. } => request.watch(hints, label),
             Self::Done(_)
-            | Self::Buffered(_)
+            | Self::Sent(_)
             | Self::Compound(_)
             | Self::OneSided(..)
             | Self::Collective { .. } => {}

@@ -137,6 +137,7 @@ CASE(a_send_that_was_complete_at_once_is_cancelled_until_it_is_matched, 2) {
         EXPECT(was_cancelled(&request));
         (round % 2 ? MPI_Send_init : MPI_Bsend_init)(values, words, I64, right, 1, WORLD, &request);
         EACH(start, 2) EXPECT(!MPI_Start(&request) && was_cancelled(&request));
+        EXPECT(!MPI_Start(&request) && !MPI_Request_get_status(request, &flag, NO_STATUS) && was_cancelled(&request));
         MPI_Request_free(&request);
     }
     MPI_Buffer_detach(&(void *){0}, &size);

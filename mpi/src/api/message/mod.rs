@@ -75,7 +75,7 @@ impl Destination {
         let id = send_buffer::send(comm, items.len(), || {
             self.start_staged(team, Staged::snapshot(items)?, false)
         })?;
-        Ok(id.map_or(Work::done(Status::EMPTY), Work::Buffered))
+        Ok(id.map_or(Work::done(Status::EMPTY), Work::Sent))
     }
 
     #[inline(always)]

@@ -316,7 +316,7 @@ export!(
             Some(Work::Receive { request, .. }) => request.cancel(),
             // If the receiver is lost, the call that completes the request says so.
             Some(Work::Send { request, .. }) => request.cancel_send().unwrap_or(false),
-            Some(Work::Buffered(id)) => cancel_send(*id)?,
+            Some(Work::Sent(id)) => cancel_send(*id)?,
             _ => false,
         };
         if is_cancelled {
