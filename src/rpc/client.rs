@@ -257,7 +257,7 @@ impl<S> Client<S> {
     pub fn barrier(&self, name: &'static str) -> Result<()> {
         self.server.check_not_held()?;
         let mut call = self.team.context().enter(const { Identity::new("barrier") }.named(name).with(1))?;
-        let has_failure = self.run_waves().map_err(|error| call.abandon(error))?;
+        let has_failure = self.run_waves(name).map_err(|error| call.abandon(error))?;
         if !has_failure {
             return Ok(());
         }
@@ -272,7 +272,7 @@ impl<S> Client<S> {
     ///
     /// Returns whether some rank has a failure to report.
     #[track_caller]
-    fn run_waves(&self) -> Result<bool> {
+    fn run_waves(&self, call: &'static str) -> Result<bool> {
         let (channel, serving, mut count_before) = (self.channel(), self.server.serving(), None);
         channel.collect_buffers(&mut channel.state.lock());
         loop {
@@ -281,7 +281,7 @@ impl<S> Client<S> {
             let count = Some(self.wait_for_own_calls(&serving, is_idle)?);
             let has_called = std::mem::replace(&mut count_before, count) != count;
             let own = [has_called, channel.state.lock().has_failure()].map(u64::from);
-            let mut wave = Wave::new(&self.team, "the barrier of a service or map", own);
+            let mut wave = Wave::new(&self.team, call, own);
             let [callers, failures] = loop {
                 match wave.advance()? {
                     Some(sums) => break sums,
