@@ -7,6 +7,7 @@ mod driver;
 mod gpudirect;
 mod handle;
 mod heap;
+mod imported_pools;
 pub mod ipc;
 pub mod kernels;
 mod loaded_driver;

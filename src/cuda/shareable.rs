@@ -3,19 +3,20 @@
 
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::ptr::null_mut;
 
 use bytemuck::{Pod, Zeroable};
-use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUmemoryPool, CUresult};
+use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUresult};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Resource, getrlimit};
 
 use super::driver::DriverResult;
 use super::ipc::{Import, Mapping};
 use super::memory::Address;
-use super::{Device, pointer};
-use crate::Result;
+use super::{Device, imported_pools, pointer};
 use crate::error::bail;
+use crate::{Error, Result};
 
-const AS_DESCRIPTOR: CUmemAllocationHandleType =
+pub(super) const AS_DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 /// A range of virtual memory may span many physical allocations, and each keeps a descriptor open.
 const MAX_ALLOCATIONS: usize = 128;
@@ -68,7 +69,7 @@ impl Device {
         Ok((export, descriptors))
     }
 
-    /// Like [`import`](Self::import). Each call makes a mapping of its own.
+    /// Like [`import`](Self::import).
     pub fn import_shareable(
         &self,
         export: &Shareable,
@@ -79,7 +80,7 @@ impl Device {
         let (on_a_gpu, read_and_write) = (1, 3);
         let access = [on_a_gpu, self.context.device(), read_and_write];
         let opened = self.open_import(limit, || match export.lens[0] {
-            0 => import_pooled(export, copy, &access),
+            0 => imported_pools::import(&copy(export.descriptors[0])?, export.in_pool, &access),
             _ => import_virtual(export, copy, &access),
         })?;
         Ok(opened.map(|opened| Mapping::new(opened, export.offset)))
@@ -92,7 +93,15 @@ unsafe fn new_descriptor(what: &str, export: impl FnOnce(*mut c_void) -> CUresul
     let mut descriptor: RawFd = -1;
     export((&raw mut descriptor).cast()).or_cannot(format_args!("get a file descriptor for {what}"))?;
     // SAFETY: the caller vouches for it.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    let owned = unsafe { OwnedFd::from_raw_fd(descriptor) };
+    // New descriptors take the lowest free number, so this leaves half of them for sockets and the program.
+    if getrlimit(Resource::Nofile).current.is_some_and(|limit| descriptor as u64 >= limit / 2) {
+        bail!(Limit, "sharing it would leave too few file descriptors. Raise `ulimit -n`");
+    }
+    // A child that inherited it would keep the memory allocated.
+    fcntl_setfd(&owned, FdFlags::CLOEXEC)
+        .map_err(|cause| Error::system("keep a descriptor from children", cause))?;
+    Ok(owned)
 }
 
 fn export_physical(address: Address) -> Result<OwnedFd> {
@@ -110,31 +119,8 @@ fn export_physical(address: Address) -> Result<OwnedFd> {
 }
 
 /// The driver takes a descriptor's number in place of a pointer.
-fn as_handle(descriptor: &OwnedFd) -> *mut c_void {
+pub(super) fn as_handle(descriptor: &OwnedFd) -> *mut c_void {
     std::ptr::without_provenance_mut(descriptor.as_raw_fd() as usize)
-}
-
-fn import_pooled(export: &Shareable, copy: CopyDescriptor<'_>, access: &[i32; 3]) -> Result<Import> {
-    let (descriptor, mut in_pool) = (copy(export.descriptors[0])?, export.in_pool);
-    let (mut pool, mut start) = (null_mut(), 0);
-    // SAFETY: the driver checks what it is given, and each call writes at most one word.
-    unsafe {
-        sys::cuMemPoolImportFromShareableHandle(&mut pool, as_handle(&descriptor), AS_DESCRIPTOR, 0)
-            .or_cannot("map a peer's pool")?;
-        sys::cuMemPoolSetAccess(pool, access.as_ptr().cast(), 1)
-            .result()
-            .and_then(|()| {
-                sys::cuMemPoolImportPointer(&mut start, pool, in_pool.as_mut_ptr().cast()).result()
-            })
-            .or_cannot("map a peer's pooled memory")
-            .inspect_err(|_| _ = sys::cuMemPoolDestroy(pool))?;
-    }
-    let pool = pool as usize;
-    // SAFETY: both are ours, and this is called once nothing uses them.
-    let close = move || unsafe {
-        first_failure([sys::cuMemFree_v2(start), sys::cuMemPoolDestroy(pool as CUmemoryPool)])
-    };
-    Ok(Import { start, close: Box::new(close) })
 }
 
 fn import_virtual(export: &Shareable, copy: CopyDescriptor<'_>, access: &[i32; 3]) -> Result<Import> {
@@ -179,7 +165,7 @@ fn import_virtual(export: &Shareable, copy: CopyDescriptor<'_>, access: &[i32; 3
 }
 
 /// It takes every result, so each call is made.
-fn first_failure(results: impl IntoIterator<Item = CUresult>) -> CUresult {
+pub(super) fn first_failure(results: impl IntoIterator<Item = CUresult>) -> CUresult {
     let success = CUresult::CUDA_SUCCESS;
     results.into_iter().fold(success, |first, next| if first == success { next } else { first })
 }

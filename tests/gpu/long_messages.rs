@@ -351,9 +351,11 @@ fn a_burst_of_messages_from_a_window_shares_launches() {
         let (gpu, room) = (Gpu::open(world)?, 40_000);
         let (window, stream) = (gpu.symmetric::<u8>(world, 40 * room)?, gpu.context().new_stream()?);
         let base = window.gpu_slice()?.device_ptr(&stream).0 as *mut u8;
-        // More than a launch holds, of every alignment, and with gaps between them.
-        let places =
-            Vec::from_iter((0..40).map(|index| (index * (room + 1), Layout::contiguous(33_000 + index))));
+        // More than a launch holds, with gaps between them. A few are not aligned, and so are copied alone.
+        let place = |index: usize| {
+            (index * room + index / 37, Layout::contiguous(32_784 + 16 * index + index % 20 / 19))
+        };
+        let places = Vec::from_iter((0..40).map(place));
         let mut expected = vec![0; window.len()];
         // Whether messages are offered together depends on when the receiver looks.
         for round in 1..=250 {

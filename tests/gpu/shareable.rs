@@ -91,6 +91,13 @@ fn two_windows_share_one_allocation_and_end_apart() {
                 let lasting = RawWindow::over(world, base as *mut u8, 8, 1, &WindowOptions::new())?;
                 assert_eq!(lasting.gpu_path(other)?, Path::Ipc);
                 assert_eq!(fill(world, base + 1024, 1024)?, Path::Ipc);
+                let listed =
+                    std::process::Command::new("ls").args(["-l", "/proc/self/fd/"]).output().unwrap().stdout;
+                assert!(
+                    !["stand-in", "nvidia"]
+                        .iter()
+                        .any(|file| String::from_utf8_lossy(&listed).contains(file))
+                );
                 lasting.fence(true)?;
                 lasting.put(other, 0, (&raw const value).cast(), 8)?;
                 lasting.fence(true)?;
@@ -100,6 +107,7 @@ fn two_windows_share_one_allocation_and_end_apart() {
             }
             assert_eq!(seen, value);
         }
+        assert!(check_skipped_on_a_device() || [count("pools"), count("imported bytes")] == [1, 0]);
         Ok(())
     });
 }
@@ -114,6 +122,13 @@ fn memory_that_cannot_be_shared_is_staged_and_says_why() {
         assert_staged(fill(world, in_default_pool, 64)?, "`handleTypes`");
         let half_shareable = virtual_pieces(stream.context(), &[true, false], false)?;
         assert_staged(fill(world, half_shareable + GRANULARITY as u64 - 8, 16)?, "`requestedHandleTypes`");
+
+        let many = virtual_pieces(stream.context(), &[true; 24], false)?;
+        let open = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
+        let limit = libc::rlimit { rlim_cur: 2 * (open + 12), rlim_max: 2 * (open + 12) };
+        // SAFETY: the call reads one structure.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        assert_staged(fill(world, many, 24 * GRANULARITY)?, "ulimit -n");
         Ok(())
     });
 }

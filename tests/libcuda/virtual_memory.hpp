@@ -134,7 +134,7 @@ API Result cuMemRetainAllocationHandle(PhysicalMemory **memory, Address address)
 API Result cuMemExportToShareableHandle(int *descriptor, PhysicalMemory *memory, int type, Address flags) {
     ENTER();
     if (type != AS_DESCRIPTOR || !(memory->handle_types & type) || flags) return INVALID_VALUE;
-    return (*descriptor = fcntl(memory->file, F_DUPFD_CLOEXEC, 0)) < 0 ? OUT_OF_MEMORY : SUCCESS;
+    return (*descriptor = dup(memory->file)) < 0 ? OUT_OF_MEMORY : SUCCESS;
 }
 
 API Result cuMemImportFromShareableHandle(PhysicalMemory **memory, long descriptor, int type) {

@@ -1,20 +1,21 @@
 //! The receiver's side of messages into GPU memory: it chooses the path, asks for the data, and unpacks it.
 
+mod mapped;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farside_windows::Layout;
+use mapped::{Batched, MappingKey};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::engine::Shared;
-use super::{ASK_MAPPED, GpuBuffer, MappedPiece, PIECE_BYTES, TAKEN, UNMAPPED};
+use super::{GpuBuffer, PIECE_BYTES, TAKEN};
 use crate::am::{Data, Header};
-use crate::cuda::ipc::{Export, Mapping, warn_of_refusal};
+use crate::cuda::ipc::{Export, Mapping};
 use crate::cuda::kernels::Packing::Unpack;
-use crate::cuda::kernels::RowCopy;
-use crate::cuda::{Address, Device, Event, Slot, release, stream_waits};
+use crate::cuda::{Address, Event, Slot};
 use crate::memory::Span;
 use crate::tag::slot::{Completer, Outcome};
 use crate::tag::{ASK, CLEAR_TO_SEND, Envelope};
@@ -69,14 +70,6 @@ struct Unpacking {
     event: Arc<Event>,
 }
 
-/// A whole message that is to be copied within one GPU.
-struct Batched {
-    buffer: Arc<GpuBuffer>,
-    row: RowCopy,
-    ticket: u64,
-    source: Source,
-}
-
 enum Purpose {
     Upload(Completer, Envelope),
     Receive { ticket: u64 },
@@ -86,9 +79,6 @@ enum Source {
     Slot(Slot),
     Mapped { peer: usize, number: u64, is_in_place: bool },
 }
-
-/// An allocation of a peer's as one device has it: the peer, the allocation's address there, and the device's here.
-type MappingKey = (usize, Address, usize);
 
 #[derive(Default)]
 pub(super) struct Receives {
@@ -108,10 +98,6 @@ pub(super) struct Receives {
     /// The peers whose memory a device cannot map, and whether that is only so of buffers that they offer in place.
     unmappable: FxHashSet<(usize, usize, bool)>,
     pub received: Received,
-}
-
-fn address_of(device: &Arc<Device>) -> usize {
-    Arc::as_ptr(device).addr()
 }
 
 impl Receives {
@@ -136,119 +122,6 @@ impl Receives {
             }
             () => self.wanted.push_back((ticket, range)),
         }
-    }
-
-    fn ask_mapped(&mut self, shared: &Shared<'_>, ticket: u64, range: Range<usize>, allows_in_place: bool) {
-        let Some(Receive { buffer, peer, id, .. }) = self.matched.get(&ticket) else { return };
-        let device = address_of(&buffer.device);
-        if self.unmappable.contains(&(*peer, device, false)) {
-            return self.wanted.push_back((ticket, range));
-        }
-        let op = (allows_in_place && !self.unmappable.contains(&(*peer, device, true))).into();
-        let header = Header { kind: ASK_MAPPED, op, context: *id, offset: ticket, ..Header::default() };
-        // If the sender is lost, the receive's wait says so.
-        _ = shared.tags.worker.send_now(
-            *peer,
-            header,
-            Data::of(&[range.start, range.len(), device].map(|word| word as u64)),
-        );
-    }
-
-    pub fn copy_mapped(
-        &mut self,
-        shared: &Shared<'_>,
-        peer: usize,
-        [number, ticket]: [u64; 2],
-        piece: MappedPiece,
-    ) {
-        let (range, is_in_place) =
-            (piece.start as usize..piece.start.saturating_add(piece.len) as usize, piece.is_in_place == 1);
-        let source = Source::Mapped { peer, number, is_in_place };
-        let is_wanted = |receive: &&Receive| receive.peer == peer && range.end <= receive.buffer.len();
-        let Some(buffer) = self.matched.get(&ticket).filter(is_wanted).map(|receive| receive.buffer.clone())
-        else {
-            return source.release(shared);
-        };
-        // While a queue is open, a kernel of the application's may fill the GPU and wait for this message.
-        let may_batch = is_in_place && piece.gpu == buffer.device.uuid && !stream_waits::may_be_open();
-        match self.map(shared, peer, &buffer.device, &piece) {
-            Some(from) if let Some(offset) = buffer.layout.as_contiguous().filter(|_| may_batch) => {
-                if self.batch.first().is_some_and(|first| !Arc::ptr_eq(&first.buffer.device, &buffer.device))
-                {
-                    self.start_batch(shared);
-                }
-                let to = buffer.base.wrapping_add_signed(offset as i64) + piece.start;
-                let row = RowCopy { from, to, run: range.len(), count: 1, from_stride: 0, to_stride: 0 };
-                self.batch.push(Batched { buffer, row, ticket, source });
-            }
-            Some(from) => self.start(shared, buffer, (from, range), Purpose::Receive { ticket }, source),
-            None => {
-                source.release(shared);
-                if is_in_place {
-                    self.ask_mapped(shared, ticket, range, false)
-                } else {
-                    self.wanted.push_back((ticket, range))
-                }
-            }
-        }
-    }
-
-    /// The address that a device has for a piece. `None` if the piece must come another way.
-    fn map(
-        &mut self,
-        shared: &Shared<'_>,
-        peer: usize,
-        device: &Arc<Device>,
-        piece: &MappedPiece,
-    ) -> Option<Address> {
-        let worker = &shared.tags.worker;
-        if piece.address == 0 || peer == worker.rank {
-            return (piece.address != 0).then_some(piece.address);
-        }
-        let (allocation, offset) = piece.export.split();
-        let key = (peer, piece.address.wrapping_sub(offset), address_of(device));
-        match self.mappings.get(&key) {
-            Some((known, mapping)) if *known == allocation => return Some(mapping.address + offset),
-            Some(_) => {
-                // The peer has reset its GPU, and the driver maps nothing new at that address until the old is closed.
-                self.close_mappings(shared, |other| *other == key);
-                release::collect();
-            }
-            None if self.unmappable.contains(&(peer, key.2, piece.is_in_place == 1)) => return None,
-            None => {}
-        }
-        match device.import(allocation, worker.settings.gpu_mappings) {
-            Ok(mapping) => {
-                Some(self.mappings.entry(key).or_insert((allocation, mapping?)).1.address + offset)
-            }
-            Err(why) => {
-                self.unmappable.insert((peer, key.2, piece.is_in_place == 1));
-                if piece.is_in_place == 0 {
-                    warn_of_refusal(worker.rank, peer, &why);
-                }
-                None
-            }
-        }
-    }
-
-    fn close_mappings(&mut self, shared: &Shared<'_>, is_closed: impl Fn(&MappingKey) -> bool) {
-        self.start_batch(shared);
-        self.await_pieces(|_| true);
-        self.mappings.retain(|key, _| !is_closed(key));
-    }
-
-    pub fn unmap(&mut self, shared: &Shared<'_>, peer: usize, address: Address) {
-        self.close_mappings(shared, |key| (key.0, key.1) == (peer, address));
-        // That makes room for another, if the bound on mappings was what refused it.
-        self.unmappable.retain(|&(_, _, is_in_place)| !is_in_place);
-        let (worker, answer) = (
-            Arc::downgrade(&shared.tags.worker),
-            Header { kind: UNMAPPED, offset: address, ..Header::default() },
-        );
-        release::defer_call(move || {
-            _ = worker.upgrade().map(|worker| worker.send_now(peer, answer, Data::NONE))
-        });
-        shared.engine.needs_to_collect.store(true, Relaxed);
     }
 
     fn take_asked(&mut self, shared: &Shared<'_>, peer: usize, number: u64) -> Option<Asked> {
@@ -338,26 +211,6 @@ impl Receives {
         // SAFETY: the source is kept until the event is reached, and a request that is dropped waits in `withdraw`.
         let started = unsafe { buffer.device.start_piece(Unpack, to, (from, len)) };
         self.follow(shared, (buffer, len), purpose, source, started.map(Arc::new));
-    }
-
-    pub fn start_batch(&mut self, shared: &Shared<'_>) {
-        let mut batch = std::mem::take(&mut self.batch);
-        // SAFETY: as in `start`.
-        let started = unsafe {
-            match &batch[..] {
-                [] => return,
-                [Batched { buffer, row, .. }] => {
-                    let to = (row.to, &Layout::contiguous(row.run), 0);
-                    buffer.device.start_piece(Unpack, to, (row.from, row.run))
-                }
-                [first, ..] => first.buffer.device.start_copies(batch.iter().map(|each| each.row)),
-            }
-        };
-        let started = started.map(Arc::new);
-        for Batched { buffer, row, ticket, source } in batch.drain(..) {
-            self.follow(shared, (buffer, row.run), Purpose::Receive { ticket }, source, started.clone());
-        }
-        self.batch = batch;
     }
 
     fn follow(
