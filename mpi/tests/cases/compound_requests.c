@@ -46,6 +46,24 @@ static void *mark_late(void *request) {
     return NULL;
 }
 
+CASE(a_request_is_complete_once_all_its_partitions_have_arrived, 2) {
+    // The message fills its pieces, so an empty one ends it.
+    static char data[2][256 << 10];
+    MPI_Request request;
+    int flag;
+    if (rank == 0) MPI_Psend_init(data, 2, sizeof *data, MPI_CHAR, 1, 0, WORLD, NO_INFO, &request);
+    else MPI_Precv_init(data, 2, sizeof *data, MPI_CHAR, 0, 0, WORLD, NO_INFO, &request);
+    EACH(round, 500) {
+        MPI_Start(&request);
+        MPI_Barrier(WORLD);
+        if (rank == 0) MPI_Pready(1, request), MPI_Pready(0, request), MPI_Wait(&request, NO_STATUS);
+        if (rank == 0) continue;
+        EACH(i, 2) for (flag = 0; !flag;) MPI_Parrived(request, 1 - i, &flag);
+        EXPECT(!MPI_Test(&request, &flag, NO_STATUS) && flag);
+    }
+    MPI_Request_free(&request);
+}
+
 CASE(an_empty_partition_arrives_only_once_it_is_ready, 2) {
     MPI_Request requests[2];
     int has_arrived;

@@ -21,6 +21,7 @@ pub struct Receiving {
     /// How many of the first pieces have arrived, and have more to follow.
     whole_pieces: usize,
     is_delivered: Vec<bool>,
+    undelivered: usize,
     /// The source and the tag that the program gave.
     envelope: (i32, i32),
     partitions: Arc<Partitions>,
@@ -42,6 +43,7 @@ impl Receiving {
             pieces: (0..=partitions.last_piece()).map(receive).collect::<Result<_>>()?,
             whole_pieces: 0,
             is_delivered: vec![false; partitions.count],
+            undelivered: partitions.count,
             envelope,
             partitions: Arc::clone(partitions),
         })))
@@ -60,12 +62,18 @@ impl Receiving {
                 return Ok(false);
             }
         }
+        // Programs take the request to be complete once all partitions have arrived. An empty piece may follow those.
+        let is_last = self.undelivered == 1 && !self.is_delivered[index];
+        if is_last && self.pieces[self.partitions.last_piece()].advance(false).is_none() {
+            return Ok(false);
+        }
         self.deliver(index, usize::MAX).and(Ok(true))
     }
 
     /// Unpacks what a partition has of the first `len` bytes. The program may then change it, so this happens once.
     fn deliver(&mut self, partition: usize, len: usize) -> Result<()> {
         let is_delivered = std::mem::replace(&mut self.is_delivered[partition], true);
+        self.undelivered -= usize::from(!is_delivered);
         let Some((own, packed)) = self.partitions.copies(partition).filter(|_| !is_delivered) else {
             return Ok(());
         };
