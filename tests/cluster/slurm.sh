@@ -4,7 +4,7 @@
 start_slurm() {
   local home=$1 node
   node=$(hostname -s)
-  mkdir -p "$home"/{state,spool}
+  mkdir -p "$home"/{state,spool,tmp}
   mungekey --create --keyfile="$home/munge.key"
   munged --force --key-file="$home/munge.key" --socket="$home/munge.socket" --pid-file="$home/munge.pid" \
     --log-file="$home/munge.log" --seed-file="$home/munge.seed"
@@ -17,6 +17,8 @@ SlurmUser=root
 AuthInfo=socket=$home/munge.socket
 StateSaveLocation=$home/state
 SlurmdSpoolDir=$home/spool
+# PMIx refuses a job whose folder an earlier cluster has left behind.
+TmpFS=$home/tmp
 SlurmctldPidFile=$home/slurmctld.pid
 SlurmdPidFile=$home/slurmd.pid
 SlurmctldLogFile=$home/slurmctld.log
