@@ -106,6 +106,7 @@ API Result cuMemSetAccess(Address address, size_t len, const void *, size_t) {
              mappings[next]->file, 0);
         whole.piece_starts.push_back(next);
     }
+    whole.file = fcntl(first.file, F_DUPFD_CLOEXEC, 0);
     whole.is_rdma_capable = first.is_rdma_capable;
     add_allocation(whole);
     return SUCCESS;
