@@ -124,9 +124,9 @@ fn a_call_made_of_several_collectives_is_named_whole() {
     testing::run(2, |world| {
         let map = farside::Map::<u64, u64>::new(world)?;
         let (name, error) = match world.rank() {
-            0 => ("`Map::count`", map.count().unwrap_err()),
+            0 => ("waiting for Map::count", map.count().unwrap_err()),
             // The first part of `count` matches this barrier.
-            _ => ("`Map::barrier`", map.barrier().and_then(|()| map.barrier()).unwrap_err()),
+            _ => ("waiting for Map::barrier", map.barrier().and_then(|()| map.barrier()).unwrap_err()),
         };
         assert!(error.to_string().contains(name), "{error}");
         Ok(())

@@ -148,6 +148,7 @@ CASE(a_send_that_was_complete_at_once_is_cancelled_until_it_is_matched, 2) {
     MPI_Cancel(&request);
     MPI_Waitall(3, three, statuses);
     EACH(i, 3) EXPECT(!MPI_Test_cancelled(&statuses[i], &flag) && flag == (i == 1));
+    MPI_Barrier(WORLD);
     EACH(i, 2) EXPECT(!MPI_Recv(room, 1, I64, left, 2, WORLD, NO_STATUS) && room[0] == 2 * i);
 
     // One is received and one is probed, so neither can go, and the third does not go in their place.
