@@ -1,6 +1,7 @@
 //! Other processes' stream-ordered pools, and the allocations in them that are mapped here.
 //!
-//! The driver counts imports badly. A second import of an allocation gives the same address, which the first free unmaps.
+//! NVIDIA's cuda-python reports that the driver counts imports badly.
+//! A second import of an allocation gives the same address, which the first free unmaps.
 //! A second import of a pool gives the same handle with another reference, and none can be dropped while the pool has an
 //! allocation mapped. So the counts are kept here.
 
