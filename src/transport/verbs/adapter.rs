@@ -142,8 +142,7 @@ impl Adapter {
 
         let domain = ProtectionDomain::new(device.clone())
             .map_err(|cause| Error::system(format!("use {port}"), cause));
-        let registrar = Registrar::new(Arc::new(domain?), cap);
-        registrar.cache.get_or_init(|| Arc::downgrade(&regions.buffers));
+        let registrar = Registrar::new(Arc::new(domain?), cap, Arc::downgrade(&regions.buffers));
         let failed = |cause| queue_refused(&registrar, &cause);
         let completions = Arc::new(CompletionQueue::new(device, sizes.completions).map_err(failed)?);
         let flush_word = Slab::new(&registrar, SMALLEST_PAGE, Access::Window)?;

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -46,7 +46,7 @@ impl Usage {
 pub(crate) struct Registrar {
     pub domain: Arc<ProtectionDomain>,
     /// Its regions give way to any that would be refused, whatever their port: the limit is the process's.
-    pub(super) cache: OnceLock<Weak<BufferRegions>>,
+    cache: Weak<BufferRegions>,
     cap: Usage,
     used: Mutex<Usage>,
     made: AtomicU64,
@@ -54,15 +54,8 @@ pub(crate) struct Registrar {
 }
 
 impl Registrar {
-    pub fn new(domain: Arc<ProtectionDomain>, cap: Usage) -> Arc<Self> {
-        Arc::new(Self {
-            domain,
-            cache: OnceLock::new(),
-            cap,
-            used: Mutex::default(),
-            made: 0.into(),
-            refused: 0.into(),
-        })
+    pub fn new(domain: Arc<ProtectionDomain>, cap: Usage, cache: Weak<BufferRegions>) -> Arc<Self> {
+        Arc::new(Self { domain, cache, cap, used: Mutex::default(), made: 0.into(), refused: 0.into() })
     }
 
     /// Returns `work` with the counts of registrations filled in.
@@ -161,7 +154,7 @@ impl Registrar {
             };
             Ok((usage, make(bytes)?))
         };
-        let clear_cache = || self.cache.get().and_then(Weak::upgrade).is_some_and(|cache| cache.clear());
+        let clear_cache = || self.cache.upgrade().is_some_and(|cache| cache.clear());
         let (usage, region) = attempt()
             .or_else(|reason| if clear_cache() { attempt() } else { Err(reason) })
             .map_err(refused)?;

@@ -327,9 +327,6 @@ export!(
 
     #[on(())]
     fn Request_free(request: Out<Handle<Request>>) {
-        if completed::is_one(request.get()) {
-            return request.release();
-        }
         let (handle, held) = (request.get(), request.get().share()?);
         if let Some(callbacks) = held.generalised() {
             request.set(Handle::NULL);

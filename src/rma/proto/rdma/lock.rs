@@ -53,7 +53,8 @@ impl<'a> RemoteLock<'a> {
         Ok(None)
     }
 
-    /// The epoch's operations must have been flushed. Returns whether the owner must be told. After an error the claim may still stand.
+    /// The epoch's operations must have been flushed. Returns whether the owner must be told. After an error the claim
+    /// may still stand.
     #[track_caller]
     pub fn withdraw(self, claim: Claim) -> Result<bool> {
         let mut seen = LockSnapshot::zeroed();
