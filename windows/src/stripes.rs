@@ -51,7 +51,10 @@ impl Stripes {
     pub fn try_lock(&self, mask: u16, rank: usize) -> Result<(), usize> {
         // All callers take stripes in ascending order, so two never make each other fail.
         for index in indices(mask) {
-            self.claim(index, rank).inspect_err(|_| self.unlock(mask & ((1 << index) - 1)))?;
+            if let Err(holder) = self.claim(index, rank) {
+                self.unlock(mask & ((1 << index) - 1));
+                return Err(holder);
+            }
         }
         Ok(())
     }
@@ -73,7 +76,7 @@ impl Stripes {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim(&self, index: usize, rank: usize) -> Result<(), usize> {
         match self.0[index].0.compare_exchange(FREE, holder_word(rank), Acquire, Relaxed) {
             Ok(_) => Ok(()),
