@@ -4,7 +4,6 @@
 //! and then the text that does not repeat the root cause is printed.
 
 use std::{
-    collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc,
@@ -14,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{Error, Result};
@@ -29,7 +29,7 @@ type FailureQuery = (usize, Sender<bool>);
 
 /// The filter that the output thread applies to the ranks' standard error.
 pub(super) struct ErrorDedup {
-    held: BTreeMap<usize, Vec<u8>>,
+    held: FxHashMap<usize, Vec<u8>>,
     first_error: Option<Instant>,
     queries: Sender<FailureQuery>,
     wakeup: Arc<OwnedFd>,
@@ -47,7 +47,7 @@ pub(super) fn pair() -> Result<(ErrorDedup, FailureQueries)> {
     let wakeup = Arc::new(wakeup.map_err(|cause| Error::system("make the launcher's descriptors", cause))?);
     let (sender, queries) = mpsc::channel();
     Ok((
-        ErrorDedup { held: BTreeMap::new(), first_error: None, queries: sender, wakeup: wakeup.clone() },
+        ErrorDedup { held: FxHashMap::default(), first_error: None, queries: sender, wakeup: wakeup.clone() },
         FailureQueries { queries, wakeup },
     ))
 }
@@ -121,7 +121,7 @@ impl ErrorDedup {
         };
         // An error that quotes another is the longer one. The shortest goes first, so that the original is kept.
         let mut held = Vec::from_iter(self.held);
-        held.sort_by_key(|(_, text)| text.iter().position(|&byte| byte == b'\n'));
+        held.sort_unstable_by_key(|(rank, text)| (text.iter().position(|&byte| byte == b'\n'), *rank));
         held.into_iter().map(without_duplicate).collect()
     }
 }

@@ -1,11 +1,11 @@
 //! The windows whose pages come on first touch. The kernel counts those pages as free, so a check of free memory
 //! must count them itself.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use rustix::param::page_size;
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub(crate) struct Promised(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     /// The addresses of each promise, by its number.
-    ranges: BTreeMap<u64, Range<usize>>,
+    ranges: FxHashMap<u64, Range<usize>>,
     made: u64,
     bytes: usize,
 }

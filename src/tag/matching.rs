@@ -19,6 +19,11 @@ pub(super) fn is_collective(context: u64) -> bool {
     context & 1 == 1
 }
 
+/// The even context, under which the team that has `context` is known.
+fn team_of(context: u64) -> u64 {
+    context & !1
+}
+
 /// Which messages a receive takes. `None` matches anything.
 #[derive(Clone, Copy)]
 pub(crate) struct Filter {
@@ -193,7 +198,7 @@ impl State {
     pub fn keep(&mut self, context: u64, message: Unexpected) -> Option<Unexpected> {
         match self.queues.get_mut(&context) {
             Some(queues) => queues.unexpected.push(message),
-            None if self.contexts.admit(context & !1) => self.set_aside(context, message),
+            None if self.contexts.admit(team_of(context)) => self.set_aside(context, message),
             None => return Some(message),
         }
         None
@@ -216,7 +221,7 @@ impl State {
             Some(queues) => {
                 queues.unexpected.take(|message| message.offer_key() == Some(key), || [key]).is_some()
             }
-            None => !self.contexts.admit(context & !1),
+            None => !self.contexts.admit(team_of(context)),
         }
     }
 

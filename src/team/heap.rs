@@ -6,13 +6,12 @@
 mod freed;
 mod spare;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use farside_windows::{Allocator, Block};
 pub(super) use freed::FreedBlocks;
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use spare::{FreePages, Reusable, SpareSegments};
 
 use super::contiguous::ContiguousPool;
@@ -90,7 +89,7 @@ struct HeapState {
     allocator: Allocator,
     pool: Vec<Arc<HeapSegment>>,
     /// Each window that has not been reclaimed.
-    windows: BTreeMap<u64, Home>,
+    windows: FxHashMap<u64, Home>,
     /// Those of them that this rank has reported as dropped.
     reported: FxHashSet<u64>,
     contiguous: ContiguousPool,

@@ -30,7 +30,7 @@ use rustix::event::{Timespec, epoll};
 use socket2::Socket;
 pub(super) use wake_requests::WakeRequests;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::progress::helper;
 use super::{PeerAccess, Worker, links, wireup};
@@ -58,7 +58,7 @@ pub(super) struct Control {
     /// The ranks that are dead or have said that they finished.
     gone: BTreeSet<usize>,
     /// The teams whose revocation has been broadcast.
-    revoked: BTreeSet<u64>,
+    revoked: FxHashSet<u64>,
     /// The ranks that seem dead, with when and why to declare them so.
     suspects: BTreeMap<usize, (Instant, String)>,
     lost_writers: LostWriters,
@@ -84,7 +84,7 @@ impl Control {
             history: Vec::new(),
             dead: BTreeSet::new(),
             gone: BTreeSet::new(),
-            revoked: BTreeSet::new(),
+            revoked: FxHashSet::default(),
             suspects: BTreeMap::new(),
             lost_writers: LostWriters::default(),
             finish: Finish::new(worker.rank, worker.size),

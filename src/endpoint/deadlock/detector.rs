@@ -33,7 +33,7 @@ impl<'a> Detector<'a> {
         let id = state.next_number();
         state.waits.insert(
             id,
-            BlockedWait { thread, description, queries: [].into(), waits_for: None, deadlock: None },
+            BlockedWait { thread, description, queries: Default::default(), waits_for: None, deadlock: None },
         );
         state.forget_snapshot();
         Self { worker, id, due: Duration::ZERO, pause: FIRST_PAUSE, updates_seen: 0 }

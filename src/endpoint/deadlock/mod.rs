@@ -68,7 +68,7 @@ pub(super) enum Departure {
 struct BlockedWait {
     thread: Option<Thread>,
     description: String,
-    queries: BTreeMap<usize, Query>,
+    queries: FxHashMap<usize, Query>,
     /// The blocked states of the ranks that the wait depends on. Set once all that they sent before those has arrived.
     waits_for: Option<Vec<(usize, u64)>>,
     deadlock: Option<Error>,

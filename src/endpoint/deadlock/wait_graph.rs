@@ -4,8 +4,7 @@
 //! state given there. If some nodes name only each other's states, none of their ranks can be the first to move.
 //! That holds however old the nodes are, so ranks can pass them on freely.
 
-use std::collections::{BTreeMap, BTreeSet};
-
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::transport::MAX_FRAME;
@@ -27,7 +26,7 @@ pub(super) struct WaitNode {
 }
 
 #[derive(Default)]
-pub(super) struct WaitGraph(BTreeMap<usize, WaitNode>);
+pub(super) struct WaitGraph(FxHashMap<usize, WaitNode>);
 
 impl WaitGraph {
     pub fn of(&self, rank: usize) -> Option<&WaitNode> {
@@ -45,7 +44,7 @@ impl WaitGraph {
 
     /// The nodes that a rank's state depends on, nearest first, and whether none is missing.
     pub fn reachable_from(&self, rank: usize, serial: u64) -> (Vec<&WaitNode>, bool) {
-        let (mut states, mut seen) = (vec![(rank, serial)], BTreeSet::from([(rank, serial)]));
+        let (mut states, mut seen) = (vec![(rank, serial)], FxHashSet::from_iter([(rank, serial)]));
         let (mut found, mut next) = (Vec::new(), 0);
         while let Some(&(rank, serial)) = states.get(next) {
             next += 1;

@@ -1,7 +1,7 @@
 //! Which of this host's addresses to publish, and in which order to try a peer's.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use crate::error::bail;
@@ -35,7 +35,7 @@ pub(crate) fn local(interface: Option<&str>) -> Result<Vec<Local>> {
     // interface with an address for each Kubernetes service, so each interface's first address comes first.
     let is_virtual =
         |name: &str| ["docker", "veth", "virbr", "cni", "br-"].iter().any(|kind| name.starts_with(kind));
-    let mut counts = BTreeMap::<String, usize>::new();
+    let mut counts = rustc_hash::FxHashMap::<String, usize>::default();
     let mut priority = |found: &if_addrs::Interface| {
         let count = counts.entry(found.name.clone()).or_default();
         *count += 1;

@@ -1,7 +1,6 @@
 //! The segments of freed large windows, kept for later ones. Their pages go back to the kernel, but their mappings
 //! stay, here and in the neighbours.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -13,23 +12,23 @@ use crate::rma::HeapSegment;
 const MOST: usize = 4;
 pub(super) const LONGEST: usize = 64 << 20;
 
-/// Every rank keeps an identical one. The key is the window that had the segment last.
+/// Every rank keeps an identical one. The key is the window that had the segment last, and they are in its order.
 #[derive(Default)]
-pub(super) struct SpareSegments(BTreeMap<u64, Arc<HeapSegment>>);
+pub(super) struct SpareSegments(Vec<(u64, Arc<HeapSegment>)>);
 
 impl SpareSegments {
     /// The oldest segment that has `len` bytes, and no more than twice that, with its key.
     pub fn take(&mut self, len: usize) -> Option<(u64, Arc<HeapSegment>)> {
         let fits = |segment: &HeapSegment| (len..=len.saturating_mul(2)).contains(&segment.own.0.len());
-        let (&key, _) = self.0.iter().find(|(_, segment)| fits(segment))?;
-        self.0.remove_entry(&key)
+        let at = self.0.iter().position(|(_, segment)| fits(segment))?;
+        Some(self.0.remove(at))
     }
 
     /// Adds a zeroed segment.
     pub fn add(&mut self, key: u64, segment: Arc<HeapSegment>) {
-        self.0.insert(key, segment);
+        self.0.insert(self.0.partition_point(|spare| spare.0 < key), (key, segment));
         if self.0.len() > MOST {
-            self.0.pop_first();
+            self.0.remove(0);
         }
     }
 }
