@@ -170,18 +170,25 @@ impl std::error::Error for Error {
 ///
 /// Any type has it that converts from an [`Error`] and is a [`std::error::Error`], or is `BOXED` and dereferences to a
 /// `dyn Error`, as `Box<dyn Error>` and `anyhow::Error` do. The compiler works out which.
-pub trait RankError<const BOXED: bool>: From<Error> {
-    /// The start of the chain of sources.
-    fn as_error(&self) -> &(dyn std::error::Error + 'static);
+pub trait RankError<const BOXED: bool>: From<Error> + sealed::AsError<BOXED> {}
+
+impl<E: From<Error> + sealed::AsError<BOXED>, const BOXED: bool> RankError<BOXED> for E {}
+
+#[expect(unnameable_types, reason = "that is what seals it")]
+mod sealed {
+    pub trait AsError<const BOXED: bool> {
+        /// The start of the chain of sources.
+        fn as_error(&self) -> &(dyn std::error::Error + 'static);
+    }
 }
 
-impl<E: std::error::Error + From<Error> + 'static> RankError<false> for E {
+impl<E: std::error::Error + 'static> sealed::AsError<false> for E {
     fn as_error(&self) -> &(dyn std::error::Error + 'static) {
         self
     }
 }
 
-impl<E: Deref<Target: DynError> + From<Error>> RankError<true> for E {
+impl<E: Deref<Target: DynError>> sealed::AsError<true> for E {
     fn as_error(&self) -> &(dyn std::error::Error + 'static) {
         (**self).upcast()
     }

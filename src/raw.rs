@@ -10,20 +10,26 @@ pub use crate::collective::raw::{
 pub use crate::rma::Buffer;
 pub use crate::rma::gpu::{has_gpu, is_on_gpu};
 pub use crate::settings::manual::{Setting, settings};
-pub use crate::tag::SendId;
 pub use crate::team::claim::Claim;
-pub use crate::team::gpu_messages::{start_receive_gpu, start_send_gpu};
+pub use crate::team::gpu_messages::{SendMode, start_receive_gpu, start_send_gpu};
 pub use crate::team::raw_messages::{
-    Request, cancel_send, receive, receive_truncating, send, send_or_start, start_receive, start_send,
-    wait_with,
+    Request, receive, receive_truncating, send, start_receive, start_send, wait_with,
 };
-pub use crate::team::recovery::{revoke_alone, revoke_with_parent};
+pub use crate::team::recovery::revoke_alone;
 pub use crate::team::started::CollectiveRequest;
 pub use crate::window::allocation::Allocation;
 pub use crate::window::raw::{RawWindow, Ticket};
 // These serve the insides of the C libraries, and are no part of Farside's API.
 #[doc(hidden)]
-pub use crate::{rma::gpu::may_have_gpu_memory, tag::CompletionHints, threads::spawn_thread};
+pub use crate::{
+    rma::gpu::may_have_gpu_memory,
+    tag::{CompletionHints, SendId},
+    team::raw_messages::{cancel_send, send_or_start},
+    team::recovery::revoke_with_parent,
+    threads::spawn_thread,
+};
+#[doc(hidden)]
+pub use farside_windows::wording;
 
 #[doc(hidden)]
 pub mod races {

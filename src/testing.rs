@@ -22,6 +22,8 @@ use std::{
     time::Duration,
 };
 
+use farside_windows::wording::Count;
+
 use crate::{
     Error, ErrorKind, RankError, Result, Team,
     bootstrap::{self, Bootstrap},
@@ -236,7 +238,8 @@ impl TestJob {
         let settings = Settings::from_variables(defaults.chain(env::vars_os()))?;
         match bootstrap::detect(&settings)? {
             Some(bootstrap) if bootstrap.size() != self.ranks => {
-                let message = format!("this test needs {} ranks, and has {}", self.ranks, bootstrap.size());
+                let message =
+                    format!("this test needs {}, and has {}", Count(self.ranks, "rank"), bootstrap.size());
                 Err(Error::new(ErrorKind::Launch, message))
             }
             joined => Ok(joined.map(|bootstrap| (bootstrap, settings))),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use farside::Team;
+use farside_windows::wording::Count;
 use parking_lot::Mutex;
 
 use crate::{call::Call, constants::SHMEM_THREAD_MULTIPLE, library, region};
@@ -28,8 +29,8 @@ pub fn team(call: Call, set: [i32; 3], sync: *mut i64) -> &'static Team {
     let member = |index: i32| start as usize + ((index as usize) << log_stride);
     if start < 0 || !(0..32).contains(&log_stride) || size < 1 || member(size - 1) >= world.size() {
         call.fail(format_args!(
-            "an active set of {size} PEs from PE {start} with a stride of 2^{log_stride} does not fit in {} PEs",
-            world.size()
+            "an active set of size {size} from PE {start} with a stride of 2^{log_stride} does not fit in {}",
+            Count(world.size(), "PE")
         ));
     }
     let members = Vec::from_iter((0..size).map(member));

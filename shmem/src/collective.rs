@@ -7,6 +7,7 @@ use farside::{
     Op, Team,
     raw::{self, Blocks, Buffer, ElementType, Layout, Reduction},
 };
+use farside_windows::wording::Count;
 
 use crate::{
     call::Call,
@@ -45,7 +46,7 @@ pub unsafe fn broadcast(
 ) -> i32 {
     let (len, is_root) = (call.bytes(elements), root as usize == team.rank());
     if root as usize >= team.size() {
-        call.fail(format_args!("the root is {root}, but there are {} PEs", team.size()));
+        call.fail(format_args!("the root is {root}, but the call is among {}", Count(team.size(), "PE")));
     }
     check_destination(call, to, len);
     let data = if is_root { from.cast_mut() } else { to };

@@ -4,6 +4,7 @@ use std::ptr::{null, null_mut};
 
 use bytemuck::Pod;
 use farside_atomics::Bits;
+use farside_windows::wording::Count;
 
 use super::Array;
 use super::placement::Placement;
@@ -98,7 +99,8 @@ impl<T: Pod> Array<T> {
             let index = indices[at].widen();
             bail!(
                 OutOfBounds,
-                "index {index}, entry {at} of the batch, is out of range for an array of {len} elements"
+                "index {index}, entry {at} of the batch, is out of range for an array of {}",
+                Count(len, "element")
             );
         }
         Ok(())

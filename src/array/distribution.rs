@@ -1,5 +1,7 @@
 //! An array's shape, and how its elements are divided among the ranks.
 
+use farside_windows::wording::Count;
+
 use super::axis::Axis;
 use super::placement::Placement;
 use crate::collective::fail_together;
@@ -129,7 +131,11 @@ fn place_evenly(
         bail!(InvalidArgument, "a block needs at least one element");
     }
     if down.checked_mul(across) != Some(ranks) {
-        bail!(InvalidArgument, "a grid of {down} by {across} does not have the team's {ranks} ranks");
+        bail!(
+            InvalidArgument,
+            "a grid of {down} by {across} does not have the team's {}",
+            Count(ranks, "rank")
+        );
     }
     check_len(shape)?;
     let [rows, columns] = [0, 1].map(|axis| {

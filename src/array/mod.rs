@@ -18,6 +18,7 @@ pub use batch::ArrayIndex;
 pub(crate) use batch::check_op;
 use bytemuck::Pod;
 pub use distribution::Distribution;
+use farside_windows::wording::Count;
 pub use local::Local;
 pub(crate) use placement::Placement;
 
@@ -116,7 +117,11 @@ impl<T: Pod> Array<T> {
     #[inline]
     pub fn locate(&self, index: usize) -> Result<(usize, usize)> {
         if index >= self.len() {
-            bail!(OutOfBounds, "index {index} is out of range for an array of {} elements", self.len());
+            bail!(
+                OutOfBounds,
+                "index {index} is out of range for an array of {}",
+                Count(self.len(), "element")
+            );
         }
         Ok(self.placement.locate(index))
     }
@@ -127,7 +132,8 @@ impl<T: Pod> Array<T> {
         if local_index >= len {
             bail!(
                 OutOfBounds,
-                "local index {local_index} is out of range for rank {rank}'s part of {len} elements"
+                "local index {local_index} is out of range for rank {rank}'s part of {}",
+                Count(len, "element")
             );
         }
         Ok(self.placement.part(rank).global(local_index))

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use farside_windows::wording::Count;
 
 use super::Array;
 use super::batch::check_op;
@@ -54,7 +55,8 @@ impl<T: Pod> Array<T> {
     /// Checks a range, and cuts it into the rest of its first row, whole rows, and the start of its last.
     pub(super) fn range(&self, start: usize, len: usize) -> Result<[Patch; 3]> {
         let Some(end) = start.checked_add(len).filter(|&end| end <= self.len()) else {
-            bail!(OutOfBounds, "{len} elements at index {start} do not fit in an array of {}", self.len());
+            let len = Count(len, "element");
+            bail!(OutOfBounds, "{len} at index {start} {} not fit in an array of {}", len.does(), self.len());
         };
         let width = self.shape()[1].max(1);
         let first = start.next_multiple_of(width).min(end);

@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 use farside_atomics::combine;
+use farside_windows::wording::Count;
 
 use super::{Array, Distribution};
 use crate::collective::neutral;
@@ -55,8 +56,8 @@ impl<T: Pod> Array<T> {
         if placement.len() != self.len() {
             bail!(
                 InvalidArgument,
-                "the array has {} elements, but the new distribution has {}",
-                self.len(),
+                "the array has {}, but the new distribution has {}",
+                Count(self.len(), "element"),
                 placement.len()
             );
         }

@@ -1,5 +1,6 @@
 //! Joining a job through any allgather. Each rank holds the addresses of all ranks.
 
+use farside_windows::wording::Count;
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -52,7 +53,12 @@ fn gather<T: DeserializeOwned>(
 ) -> Result<Vec<T>> {
     let all = allgather(mine)?;
     if all.len() != size {
-        bail!(Launch, "the allgather returned {} entries for a job of {size} ranks", all.len());
+        bail!(
+            Launch,
+            "the allgather returned {} for a job of {}",
+            Count(all.len(), "item"),
+            Count(size, "rank")
+        );
     }
     if all[rank] != mine {
         bail!(Launch, "the allgather did not return rank {rank}'s own bytes as entry {rank}");

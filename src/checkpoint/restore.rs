@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 use farside_atomics::opaque;
+use farside_windows::wording::Count;
 
 use super::layout::{Entry, Item, decode};
 use super::{Checkpoint, Saved, Stamp, fold_stamps};
@@ -155,7 +156,11 @@ impl Saved {
         let ends = all().filter(|item| item.name == name).filter_map(|item| Some(item.bounds.as_ref()?.end));
         match ends.max() {
             Some(end) if end > len => {
-                bail!(InvalidArgument, "cannot restore `{name}` to an array of {len} elements: it has {end}")
+                bail!(
+                    InvalidArgument,
+                    "cannot restore `{name}` to an array of {}: it has {end}",
+                    Count(len, "element")
+                )
             }
             _ => Ok(()),
         }

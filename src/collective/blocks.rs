@@ -1,5 +1,7 @@
 //! Buffers that have a block for each rank.
 
+use farside_windows::wording::Count;
+
 use crate::Result;
 use crate::error::bail;
 use crate::team::buffers::Bytes;
@@ -63,7 +65,11 @@ impl Blocks<'_> {
 
 pub(super) fn one_for_each_rank(given: usize, what: &str, ranks: usize) -> Result<()> {
     if given != ranks {
-        bail!(InvalidArgument, "there are {given} {what}, but the team's {ranks} ranks need one each");
+        bail!(
+            InvalidArgument,
+            "each rank needs one of the {what}, but the team has {} and the list has {given}",
+            Count(ranks, "rank")
+        );
     }
     Ok(())
 }

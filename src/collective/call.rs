@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use farside_windows::wording::Count;
+
 use super::allgather::allgather;
 use super::alltoall::{exchange, exchange_in_place, exchange_with_neighbours, only};
 use super::blocks::{Blocks, one_for_each_rank};
@@ -256,7 +258,7 @@ impl<'a> Collective<'a> {
 
     /// Gives errors the name of the call that the program made.
     #[inline]
-    pub(super) fn named(self, name: &'static str) -> Self {
+    pub(crate) fn named(self, name: &'static str) -> Self {
         Self { identity: self.identity.named(name), ..self }
     }
 
@@ -353,7 +355,11 @@ impl<'a> Collective<'a> {
                 blocks.check(ranks)?;
                 let own = blocks.len_of(rank);
                 if own != len {
-                    bail!(InvalidArgument, "this rank gives {len} bytes, but its own block has {own}");
+                    bail!(
+                        InvalidArgument,
+                        "this rank gives {}, but its own block has {own}",
+                        Count(len, "byte")
+                    );
                 }
                 Ok(())
             }

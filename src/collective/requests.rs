@@ -36,7 +36,7 @@ impl Team {
     /// Starts a [`barrier`](Self::barrier). Every rank must start it.
     pub fn start_barrier(&self) -> Result<Started<'static, ()>> {
         // SAFETY: it has no buffers.
-        Ok(unsafe { self.start_with(Collective::barrier(), ()) })
+        Ok(unsafe { self.start_with(Collective::barrier().named("start_barrier"), ()) })
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -47,7 +47,7 @@ impl Team {
     ) -> Result<Started<'static, Vec<T>>> {
         let call = Collective::broadcast(root, data.as_mut_ptr().cast(), size_of_val(&data[..]));
         // SAFETY: the vector is the call's buffer, and any bytes are a `T`.
-        Ok(unsafe { self.start_with(call.with_type::<T>(), data) })
+        Ok(unsafe { self.start_with(call.named("start_broadcast").with_type::<T>(), data) })
     }
 
     /// Starts a [`reduce`](Self::reduce).
@@ -57,7 +57,7 @@ impl Team {
         data: Vec<T>,
         op: Op,
     ) -> Result<Started<'static, Vec<T>>> {
-        Ok(self.start_in_place(data, op, |from, into, count, reduction| {
+        Ok(self.start_in_place("start_reduce", data, op, |from, into, count, reduction| {
             Collective::reduce(root, from, into, count, reduction)
         }))
     }
@@ -68,17 +68,19 @@ impl Team {
         data: Vec<T>,
         op: Op,
     ) -> Result<Started<'static, Vec<T>>> {
-        Ok(self.start_in_place(data, op, Collective::allreduce))
+        Ok(self.start_in_place("start_allreduce", data, op, Collective::allreduce))
     }
 
     /// Starts an [`allreduce_value`](Self::allreduce_value).
     pub fn start_allreduce_value<T: Element + Send>(&self, value: T, op: Op) -> Result<Started<'static, T>> {
-        Ok(self.start_allreduce(vec![value], op)?.map(|values| values[0]))
+        Ok(self
+            .start_in_place("start_allreduce_value", vec![value], op, Collective::allreduce)
+            .map(|values| values[0]))
     }
 
     /// Starts a [`scan`](Self::scan).
     pub fn start_scan<T: Element + Send>(&self, data: Vec<T>, op: Op) -> Result<Started<'static, Vec<T>>> {
-        Ok(self.start_in_place(data, op, Collective::scan))
+        Ok(self.start_in_place("start_scan", data, op, Collective::scan))
     }
 
     /// Starts an [`exclusive_scan`](Self::exclusive_scan).
@@ -87,7 +89,7 @@ impl Team {
         data: Vec<T>,
         op: Op,
     ) -> Result<Started<'static, Vec<T>>> {
-        let started = self.start_in_place(data, op, Collective::exclusive_scan);
+        let started = self.start_in_place("start_exclusive_scan", data, op, Collective::exclusive_scan);
         Ok(if self.rank() == 0 { started.map(move |data| vec![neutral(op); data.len()]) } else { started })
     }
 
@@ -99,11 +101,13 @@ impl Team {
     ) -> Result<Started<'static, Option<Vec<T>>>> {
         let (len, is_root) = (size_of_val(&data[..]), self.rank() == root);
         let all = zeroed_vec(data.len().saturating_mul(if is_root { self.size() } else { 0 }));
-        let mut all: Vec<T> = self.refuse_together(const { Identity::new("gather") }, all)?;
+        let mut all: Vec<T> =
+            self.refuse_together(const { Identity::new("gather").named("start_gather") }, all)?;
         let call =
             Collective::gather(root, data.as_ptr().cast(), len, all.as_mut_ptr().cast(), Blocks::Even(len));
         // SAFETY: the vectors are the call's buffers.
-        Ok(unsafe { self.start_between(call, data, all) }.map(move |all| is_root.then_some(all)))
+        Ok(unsafe { self.start_between(call.named("start_gather"), data, all) }
+            .map(move |all| is_root.then_some(all)))
     }
 
     /// Starts a [`scatter`](Self::scatter).
@@ -114,7 +118,9 @@ impl Team {
         mut into: Vec<T>,
     ) -> Result<Started<'static, Vec<T>>> {
         let len = self.part_len(if self.rank() == root { &data[..] } else { &[] });
-        let blocks = Blocks::Even(self.refuse_together(const { Identity::new("scatter") }, len)?);
+        let blocks = Blocks::Even(
+            self.refuse_together(const { Identity::new("scatter").named("start_scatter") }, len)?,
+        );
         let call = Collective::scatter(
             root,
             data.as_ptr().cast(),
@@ -123,27 +129,28 @@ impl Team {
             size_of_val(&into[..]),
         );
         // SAFETY: the vectors are the call's buffers.
-        Ok(unsafe { self.start_between(call, data, into) })
+        Ok(unsafe { self.start_between(call.named("start_scatter"), data, into) })
     }
 
     /// Starts an [`allgather`](Self::allgather).
     pub fn start_allgather<T: Pod + Send>(&self, data: Vec<T>) -> Result<Started<'static, Vec<T>>> {
         let (len, all) = (size_of_val(&data[..]), zeroed_vec(data.len().saturating_mul(self.size())));
-        let mut all: Vec<T> = self.refuse_together(const { Identity::new("allgather") }, all)?;
+        let mut all: Vec<T> =
+            self.refuse_together(const { Identity::new("allgather").named("start_allgather") }, all)?;
         let call =
             Collective::allgather(data.as_ptr().cast(), len, all.as_mut_ptr().cast(), Blocks::Even(len));
         // SAFETY: the vectors are the call's buffers.
-        Ok(unsafe { self.start_between(call, data, all) })
+        Ok(unsafe { self.start_between(call.named("start_allgather"), data, all) })
     }
 
     /// Starts an [`alltoall`](Self::alltoall).
     pub fn start_alltoall<T: Pod + Send>(&self, data: Vec<T>) -> Result<Started<'static, Vec<T>>> {
-        let identity = const { Identity::new("alltoall") };
+        let identity = const { Identity::new("alltoall").named("start_alltoall") };
         let blocks = Blocks::Even(self.refuse_together(identity, self.part_len(&data))?);
         let mut all: Vec<T> = self.refuse_together(identity, zeroed_vec(data.len()))?;
         let call = Collective::alltoall(data.as_ptr().cast(), blocks, all.as_mut_ptr().cast(), blocks);
         // SAFETY: the vectors are the call's buffers.
-        Ok(unsafe { self.start_between(call, data, all) })
+        Ok(unsafe { self.start_between(call.named("start_alltoall"), data, all) })
     }
 
     /// Starts a [`gather_uneven`](Self::gather_uneven).
@@ -152,7 +159,7 @@ impl Team {
         root: usize,
         data: Vec<T>,
     ) -> Result<Started<'static, Option<Vec<Vec<T>>>>> {
-        let identity = const { Identity::new("gather_uneven") };
+        let identity = const { Identity::new("gather_uneven").named("start_gather_uneven") };
         self.refuse_together(identity, self.world_rank(root))?;
         let (mut parts, is_root) = (vec![Vec::new(); self.size()], self.rank() == root);
         parts[root] = data;
@@ -165,7 +172,7 @@ impl Team {
         root: usize,
         parts: Vec<Vec<T>>,
     ) -> Result<Started<'static, Vec<T>>> {
-        let identity = const { Identity::new("scatter_uneven") };
+        let identity = const { Identity::new("scatter_uneven").named("start_scatter_uneven") };
         let parts = if self.rank() == root { parts } else { vec![Vec::new(); self.size()] };
         self.refuse_together(
             identity,
@@ -181,7 +188,8 @@ impl Team {
         &self,
         data: Vec<T>,
     ) -> Result<Started<'static, Vec<Vec<T>>>> {
-        let identity = const { Identity::new("allgather_uneven") }.with_type::<T>();
+        let identity =
+            const { Identity::new("allgather_uneven").named("start_allgather_uneven") }.with_type::<T>();
         // SAFETY: the schedule owns its data.
         Ok(unsafe { self.start_parts(identity, async move |call| allgather_parts(call, &data).await) })
     }
@@ -191,7 +199,7 @@ impl Team {
         &self,
         parts: Vec<Vec<T>>,
     ) -> Result<Started<'static, Vec<Vec<T>>>> {
-        let identity = const { Identity::new("alltoall_uneven") };
+        let identity = const { Identity::new("alltoall_uneven").named("start_alltoall_uneven") };
         self.refuse_together(identity, one_for_each_rank(parts.len(), "parts", self.size()))?;
         Ok(self.start_exchange(identity, parts))
     }
@@ -227,11 +235,12 @@ impl Team {
 
     fn start_in_place<T: Element + Send>(
         &self,
+        name: &'static str,
         mut data: Vec<T>,
         op: Op,
         call: impl FnOnce(*const u8, *mut u8, usize, Reduction<'static>) -> Collective<'static>,
     ) -> Started<'static, Vec<T>> {
-        let call = in_place(&mut data, op, call);
+        let call = in_place(&mut data, op, call).named(name);
         // SAFETY: the vector is the call's buffer, and any bytes are a `T`.
         unsafe { self.start_with(call, data) }
     }

@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 use farside_atomics::{Bits, ElementType};
+use farside_windows::wording::Count;
 
 use super::blocks::Blocks;
 use super::call::Collective;
@@ -62,7 +63,7 @@ impl Team {
     /// [`allreduce`](Self::allreduce) of one element.
     #[track_caller]
     pub fn allreduce_value<T: Element>(&self, mut value: T, op: Op) -> Result<T> {
-        self.allreduce(std::slice::from_mut(&mut value), op)?;
+        self.allreduce_in("allreduce_value", std::slice::from_mut(&mut value), op)?;
         Ok(value)
     }
 
@@ -163,7 +164,12 @@ impl Team {
     pub(super) fn part_len<T>(&self, data: &[T]) -> Result<usize> {
         let (len, ranks) = (data.len(), self.size());
         if !len.is_multiple_of(ranks) {
-            bail!(InvalidArgument, "{len} elements do not divide among {ranks} ranks. Use the uneven form");
+            let len = Count(len, "element");
+            bail!(
+                InvalidArgument,
+                "{len} {} not divide among {ranks} ranks. Use the uneven form",
+                len.does()
+            );
         }
         Ok(size_of_val(data) / ranks)
     }

@@ -14,6 +14,8 @@ use std::time::Duration;
 pub use finding::DoctorReport;
 pub(crate) use finding::Finding;
 
+use farside_windows::wording::Count;
+
 use crate::bootstrap::{self, Bootstrap, codec};
 use crate::settings::{Settings, Transport};
 use crate::transport::verbs;
@@ -122,7 +124,10 @@ fn examine_job(bootstrap: Bootstrap<'_>, settings: Settings, is_trial: bool, fin
     let launcher = bootstrap.launcher();
     let examine = |world: &Team, findings: &mut Vec<Finding>| {
         if !is_trial && world.rank() == 0 {
-            findings.push(Finding::good("launcher", format!("{launcher} started {} ranks", world.size())));
+            findings.push(Finding::good(
+                "launcher",
+                format!("{launcher} started {}", Count(world.size(), "rank")),
+            ));
             findings.extend(host::findings(&world.worker().settings));
         }
         let (leaders, neighbour) = trial::survey(world)?;

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use farside_windows::wording::AllRanks;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
@@ -46,7 +47,7 @@ impl Members {
 
     #[cold]
     fn no_such_rank(&self, rank: usize) -> Result<usize> {
-        bail!(InvalidRank, "there is no rank {rank}: the team has ranks 0 to {}", self.len() - 1)
+        bail!(InvalidRank, "there is no rank {rank}: the team has {}", AllRanks(self.len()))
     }
 }
 

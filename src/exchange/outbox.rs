@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use bytemuck::Pod;
+use farside_windows::wording::Count;
 
 use crate::settings::format_size;
 use crate::{Error, ErrorKind, Result};
@@ -122,7 +123,8 @@ impl<T: Pod> Outbox<T> {
     fn begin_batch(&mut self, rank: usize, item: T, limit: usize) -> Result<()> {
         let ranks = self.filling.len();
         let Some(full) = self.filling.get(rank) else {
-            let message = format!("an item was sent to rank {rank}, but the team has {ranks} ranks");
+            let message =
+                format!("an item was sent to rank {rank}, but the team has {}", Count(ranks, "rank"));
             return Err(self.send_error.get_or_insert(Error::new(ErrorKind::InvalidRank, message)).clone());
         };
         if !full.is_empty() && self.spilled + size_of_val(&full[..]) > limit {

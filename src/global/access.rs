@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use farside_atomics::{Bits, combine_word};
+use farside_windows::wording::Count;
 
 use super::table::Pinned;
 use super::{GlobalHeap, GlobalPtr, element_size};
@@ -63,7 +64,8 @@ impl GlobalHeap {
         let (size, pinned) = (element_size::<T>()?, self.table.pin(pointer.cast())?);
         let (len, start) = (pinned.len / size, pinned.offset);
         if index.checked_add(count).is_none_or(|end| end > len) {
-            bail!(OutOfBounds, "{count} elements at index {index} do not fit in an allocation of {len}");
+            let count = Count(count, "element");
+            bail!(OutOfBounds, "{count} at index {index} {} not fit in an allocation of {len}", count.does());
         }
         Ok((pinned, start + index * size))
     }

@@ -27,7 +27,9 @@ impl Team {
         }
         let layout = &Layout::contiguous(data.bytes());
         // SAFETY: the buffer is borrowed until the request has been dropped.
-        unsafe { raw::start_send_gpu(self, rank, tag, data.at(0, layout), false) }?.wait().map(drop)
+        unsafe { raw::start_send_gpu(self, rank, tag, data.at(0, layout), raw::SendMode::Standard) }?
+            .wait()
+            .map(drop)
     }
 
     /// A [`receive`](Self::receive) into GPU memory, which matches any send.
@@ -70,7 +72,7 @@ impl Team {
             let (chunk, count) = (start.wrapping_add(first * size_of::<T>()), step.min(data.len - first));
             let call = Collective::allreduce(chunk, chunk, count, reduction).with_type::<T>().with(op as u64);
             // SAFETY: the chunk is in the buffer, which is borrowed for the call.
-            unsafe { call.on_gpu().run(self) }?;
+            unsafe { call.named("allreduce_gpu").on_gpu().run(self) }?;
         }
         Ok(())
     }

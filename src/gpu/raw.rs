@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
+use farside_windows::wording::Count;
 
 use super::Handle;
 use super::operations::Place;
@@ -145,7 +146,12 @@ impl RawQueue {
         let window = self.find(window)?;
         let (offset, size) = (displacement.saturating_mul(window.unit_of(rank)?), window.size_of(rank)?);
         if offset.checked_add(len).is_none_or(|end| end > size) {
-            bail!(OutOfBounds, "{len} bytes at offset {offset} do not fit in rank {rank}'s window of {size}");
+            let len = Count(len, "byte");
+            bail!(
+                OutOfBounds,
+                "{len} at offset {offset} {} not fit in rank {rank}'s window of {size}",
+                len.does()
+            );
         }
         Ok(Place { rma: window.rma(), team: window.team(), rank, offset })
     }

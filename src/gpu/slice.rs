@@ -9,6 +9,7 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
+use farside_windows::wording::Count;
 
 use super::Path;
 use crate::error::bail;
@@ -31,7 +32,7 @@ impl<T> Slice<'_, T> {
     /// Some of its elements.
     pub fn part(&self, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > self.len {
-            bail!(OutOfBounds, "{range:?} is not a part of a slice of {} elements", self.len);
+            bail!(OutOfBounds, "{range:?} is not a part of a slice of {}", Count(self.len, "element"));
         }
         let address = self.address + (range.start * size_of::<T>()) as u64;
         Ok(Self { address, len: range.len(), ..*self })

@@ -7,6 +7,8 @@ use std::array;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use farside_windows::wording::Count;
+
 use super::protocol::{Channel, Channels, Place, SLOT_SPACING};
 use super::{Grid, HaloOptions};
 use crate::Result;
@@ -124,8 +126,10 @@ impl<const D: usize> Geometry<D> {
         if let Some(len) = lens.find(|&len| len != self.field_len()) {
             bail!(
                 InvalidArgument,
-                "a field has {len} elements and needs {}: the block with {width} ghost layers is {shape:?}",
-                self.field_len()
+                "a field has {} and needs {}: the block with {} is {shape:?}",
+                Count(len, "element"),
+                self.field_len(),
+                Count(*width, "ghost layer")
             );
         }
         Ok(())

@@ -3,6 +3,8 @@
 use std::array;
 use std::ops::Range;
 
+use farside_windows::wording::Count;
+
 use super::geometry::pad_to_3d;
 use super::partition::{balanced, even_cuts, given_cuts};
 use crate::error::bail;
@@ -62,9 +64,9 @@ impl<const D: usize> Grid<D> {
             let wish = if ranks == [0; D] { String::new() } else { format!(" of shape {ranks:?}") };
             bail!(
                 InvalidArgument,
-                "{} ranks cannot form a grid{wish} over {cells:?} cells: the ranks along the axes must multiply \
+                "{} cannot form a grid{wish} over {cells:?} cells: the ranks along the axes must multiply \
                  to that number, and each needs a cell",
-                team.size()
+                Count(team.size(), "rank")
             );
         };
         let cuts = array::from_fn(|axis| even_cuts(cells[axis], chosen[axis]));
@@ -77,7 +79,11 @@ impl<const D: usize> Grid<D> {
         Self::agree(team, const { Identity::new("Grid::with_blocks") }, &lengths, periodic)?;
         let shape = lengths.map(<[usize]>::len);
         if shape.into_iter().fold(1, usize::saturating_mul) != team.size() {
-            bail!(InvalidArgument, "{shape:?} blocks are not one for each of {} ranks", team.size());
+            bail!(
+                InvalidArgument,
+                "{shape:?} blocks are not one for each rank: the team has {}",
+                Count(team.size(), "rank")
+            );
         }
         let cuts = lengths.map(|lengths| given_cuts(lengths).unwrap_or_default());
         if let Some(axis) = cuts.iter().position(Vec::is_empty) {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use farside_windows::wording::Count;
 use rustc_hash::FxHashSet;
 
 use super::protocol::{Channel, Channels, Place, SLOT_SPACING};
@@ -163,9 +164,10 @@ impl IndexMap {
         if len != self.field_len() {
             bail!(
                 InvalidArgument,
-                "the field has {len} elements, but needs {} that this rank owns and then {} ghosts",
+                "the field has {}, but needs {} that this rank owns and then {}",
+                Count(len, "element"),
                 self.0.owned_len,
-                self.0.ghosts.len()
+                Count(self.0.ghosts.len(), "ghost")
             );
         }
         Ok(())
@@ -180,7 +182,7 @@ fn find_ghosts(
     let (mut ghosts, len) = (FxHashSet::default(), placement.len());
     for index in needed {
         if index >= len {
-            bail!(OutOfBounds, "index {index} is needed, but the distribution has {len} elements");
+            bail!(OutOfBounds, "index {index} is needed, but the distribution has {}", Count(len, "element"));
         }
         ghosts.extend(Some(placement.locate(index)).filter(|&(owner, _)| owner != rank));
     }

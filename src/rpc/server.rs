@@ -195,8 +195,8 @@ impl<S> Server<S> {
         if self.is_held() {
             bail!(
                 Deadlock,
-                "a service or map cannot be used by the thread that has locked its state. A handler must call on \
-                 through its context"
+                "a service or map cannot be used by the thread that has locked its state. Make the call after the \
+                 closure has returned, or in a service's handler, through its context"
             );
         }
         Ok(())

@@ -13,6 +13,17 @@ use crate::{Error, ErrorKind, Result};
 /// What a rank with buffers in GPU memory adds to its identity in a round of posts.
 const BY_MESSAGES: u64 = u64::from_le_bytes(*b"messages");
 
+/// When a send is complete.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SendMode {
+    /// Once its buffer may be used again.
+    #[default]
+    Standard,
+    /// Once a receive has matched it as well.
+    Synchronous,
+}
+
 /// Like [`start_send`](crate::raw::start_send), from the bytes of a layout in one GPU's memory. Any receive matches it.
 /// It fails if the buffer is in host memory.
 ///
@@ -24,8 +35,9 @@ pub unsafe fn start_send_gpu(
     rank: usize,
     tag: u32,
     from: Buffer<'_>,
-    synchronous: bool,
+    mode: SendMode,
 ) -> Result<Request> {
+    let synchronous = mode == SendMode::Synchronous;
     let (to, id) = numbered_address(team, rank, tag)?;
     // SAFETY: the caller's contract is the same.
     let buffer = unsafe { GpuBuffer::new(from.base, from.layout) }?;

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytemuck::Pod;
+use farside_windows::wording::Count;
 use rustc_hash::FxBuildHasher;
 
 use super::Team;
@@ -87,7 +88,11 @@ impl Status {
         }
         if !self.bytes.is_multiple_of(size_of::<T>()) {
             let (Self { source, bytes, .. }, name) = (self, std::any::type_name::<T>());
-            bail!(Mismatch, "rank {source} sent {bytes} bytes, which is not a whole number of {name}");
+            bail!(
+                Mismatch,
+                "rank {source} sent {}, which is not a whole number of {name}",
+                Count(bytes, "byte")
+            );
         }
         Ok(self)
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use farside_windows::Layout;
+use farside_windows::wording::Count;
 
 use super::messages::ElementHash;
 use super::{Status, Team};
@@ -371,8 +372,9 @@ fn conclude(team: &Team, envelope: Envelope, capacity: usize) -> Result<Status> 
     let Envelope { source, tag, len, .. } = envelope;
     if len > capacity {
         let message = format!(
-            "rank {source} sent {len} bytes with tag {tag}, but the buffer holds {capacity}, so the rest was dropped. \
-             Probe first to learn a message's length"
+            "rank {source} sent {} with tag {tag}, but the buffer holds {capacity}, so the rest was dropped. \
+             Probe first to learn a message's length",
+            Count(len, "byte")
         );
         return Err(Error::caused_by(ErrorKind::Truncated, source, message));
     }

@@ -214,7 +214,7 @@ impl Team {
 }
 
 /// Like [`Team::revoke`], but with MPI's rule: the teams that were made from `team` go on working, except those that
-/// were given to [`revoke_with_parent`].
+/// serve its own calls and objects.
 pub fn revoke_alone(team: &Team) {
     team.worker().revoke(team.context().id | REVOKE_ALONE);
 }

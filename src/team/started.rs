@@ -286,6 +286,7 @@ impl CollectiveRequest {
 
     /// Has `waker` woken, on any thread, once the call has ended or needs a [`test`](Self::test) to go on. It replaces
     /// an earlier one. A call that has ended already wakes nothing, so test it afterwards.
+    #[doc(hidden)]
     pub fn set_waker(&self, waker: &Waker) {
         let (queue, mut waker) = (self.queue(), Some(waker.clone()));
         if let Some(call) = queue.find(&mut queue.state.lock(), self.number) {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use farside_windows::Layout;
+use farside_windows::wording::Count;
 
 use crate::Result;
 use crate::error::bail;
@@ -71,8 +72,9 @@ impl<T> Pattern<T> {
         if self.end() > len {
             bail!(
                 OutOfBounds,
-                "the pattern reaches index {}, but the slice has {len} elements",
-                self.end() - 1
+                "the pattern reaches index {}, but the slice has {}",
+                self.end() - 1,
+                Count(len, "element")
             );
         }
         Ok(Buffer { base: base.cast(), layout: &self.layout })

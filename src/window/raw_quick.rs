@@ -116,6 +116,7 @@ impl RawWindow {
     /// there is no need for one.
     #[inline(always)]
     #[must_use]
+    #[doc(hidden)]
     pub fn is_complete_locally(&self, rank: usize) -> bool {
         self.rma().is_complete_locally(rank)
     }

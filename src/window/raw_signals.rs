@@ -55,6 +55,7 @@ impl RawWindow {
 
     /// Makes a rank on this host look again at what it [waits](Self::wait_until) for. It does nothing for another rank.
     #[track_caller]
+    #[doc(hidden)]
     pub fn wake(&self, rank: usize) -> Result<()> {
         let neighbour = self.rma().worker().neighbour(self.rma().peer(rank)?)?;
         neighbour.inspect(|neighbour| neighbour.mailbox().waiters.wake());

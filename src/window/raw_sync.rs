@@ -204,6 +204,7 @@ impl RawWindow {
 
     /// Does what [`free`](Self::free) does, but this rank's memory stays until the window is dropped. That is all that
     /// is left to do with it.
+    #[doc(hidden)]
     #[track_caller]
     pub fn close(&self) -> Result<()> {
         self.check_idle()?;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use farside_windows::wording::Count;
 
 use super::core::Core;
 use super::{Pattern, Signal, Signals};
@@ -70,9 +71,11 @@ impl<T: Pod> Remote<T> {
             bail!(Epoch, "rank {rank} cannot be accessed in this epoch, whose targets are {group:?}");
         }
         if index.checked_add(count).is_none_or(|end| end > len) {
+            let count = Count(count, "element");
             bail!(
                 OutOfBounds,
-                "{count} elements at index {index} do not fit in rank {rank}'s window of {len}"
+                "{count} at index {index} {} not fit in rank {rank}'s window of {len}",
+                count.does()
             );
         }
         Ok(index * size_of::<T>())
@@ -83,7 +86,8 @@ impl<T: Pod> Remote<T> {
         if target.len() != count {
             bail!(
                 InvalidArgument,
-                "the origin has {count} elements and the target {}; they must be equal",
+                "the origin has {} and the target {}; they must be equal",
+                Count(count, "element"),
                 target.len()
             );
         }

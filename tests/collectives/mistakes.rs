@@ -5,6 +5,7 @@ use farside::{ErrorKind, Op, Result};
 use crate::paths::on_every_path;
 
 type Call<'a> = &'a dyn Fn(&mut [u32]) -> Result<()>;
+type WholeCall<'a> = &'a dyn Fn() -> Result<()>;
 
 #[test]
 fn one_rank_that_differs_fails_every_rank() {
@@ -37,6 +38,40 @@ fn one_rank_that_differs_fails_every_rank() {
                 assert_eq!(call(&mut data).map_err(|error| error.kind()), Err(kind), "case {case}");
                 assert!(data.iter().all(|&value| value == world.rank() as u32));
                 assert_eq!(world.allreduce_value(1, Op::Sum)?, 5);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mismatch_names_the_call_as_the_program_wrote_it() {
+    on_every_path(2, |world| {
+        let (data, parts) = (|| vec![1u32; 2], || vec![vec![1u32]; 2]);
+        let calls: [(&str, WholeCall); 16] = [
+            ("allreduce_value", &|| world.allreduce_value(1, Op::Sum).map(drop)),
+            ("start_barrier", &|| world.start_barrier()?.wait()),
+            ("start_broadcast", &|| world.start_broadcast(0, data())?.wait().map(drop)),
+            ("start_reduce", &|| world.start_reduce(0, data(), Op::Sum)?.wait().map(drop)),
+            ("start_allreduce", &|| world.start_allreduce(data(), Op::Sum)?.wait().map(drop)),
+            ("start_allreduce_value", &|| world.start_allreduce_value(1, Op::Sum)?.wait().map(drop)),
+            ("start_scan", &|| world.start_scan(data(), Op::Sum)?.wait().map(drop)),
+            ("start_exclusive_scan", &|| world.start_exclusive_scan(data(), Op::Sum)?.wait().map(drop)),
+            ("start_gather", &|| world.start_gather(0, data())?.wait().map(drop)),
+            ("start_scatter", &|| world.start_scatter(0, data(), vec![0])?.wait().map(drop)),
+            ("start_allgather", &|| world.start_allgather(data())?.wait().map(drop)),
+            ("start_alltoall", &|| world.start_alltoall(data())?.wait().map(drop)),
+            ("start_gather_uneven", &|| world.start_gather_uneven(0, data())?.wait().map(drop)),
+            ("start_scatter_uneven", &|| world.start_scatter_uneven(0, parts())?.wait().map(drop)),
+            ("start_allgather_uneven", &|| world.start_allgather_uneven(data())?.wait().map(drop)),
+            ("start_alltoall_uneven", &|| world.start_alltoall_uneven(parts())?.wait().map(drop)),
+        ];
+        for (name, call) in calls {
+            if world.rank() == 0 {
+                let text = call().unwrap_err().to_string();
+                assert!(text.contains(&format!("`{name}`")), "{name}: {text}");
+            } else {
+                assert_eq!(world.broadcast(1, &mut [0u8]).unwrap_err().kind(), ErrorKind::Mismatch);
             }
         }
         Ok(())

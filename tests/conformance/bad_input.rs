@@ -142,3 +142,20 @@ fn an_allocation_that_fails_on_one_rank_fails_on_all_and_the_job_goes_on() {
         Ok(())
     });
 }
+
+#[test]
+fn errors_speak_of_one_rank_or_element_in_the_singular() {
+    farside::testing::run(1, |world| {
+        let window = Symmetric::<u8>::zeroed(world, 1)?;
+        assert_refused(world.send(1, 0, &[0u8]), InvalidRank, &["the team has only rank 0"]);
+        assert_refused(window.put(1, 0, &[0]), InvalidRank, &["only rank 0"]);
+        assert_refused(window.put(0, 1, &[0]), OutOfBounds, &["1 element at index 1 does not fit"]);
+        assert_refused(window.put(0, 0, &[0; 2]), OutOfBounds, &["2 elements at index 0 do not fit"]);
+        assert_refused(
+            world.alltoall_uneven(&[&[0u8][..]; 2]),
+            InvalidArgument,
+            &["the team has 1 rank and"],
+        );
+        Ok(())
+    });
+}

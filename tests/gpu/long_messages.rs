@@ -130,7 +130,13 @@ fn many_messages_at_once_from_every_rank_and_to_itself_all_arrive() {
                     [address(&data, &stream)?, address(&room, &stream)?].map(|at| Buffer::new(at, layout));
                 // SAFETY: both buffers outlive their requests.
                 unsafe {
-                    sends.push(raw::start_send_gpu(world, peer, tag as u32, from, tag == 0)?);
+                    sends.push(raw::start_send_gpu(
+                        world,
+                        peer,
+                        tag as u32,
+                        from,
+                        if tag == 0 { raw::SendMode::Synchronous } else { raw::SendMode::Standard },
+                    )?);
                     pending.push((
                         raw::start_receive_gpu(world, Some(peer), Some(tag as u32), into)?,
                         room,
@@ -175,7 +181,13 @@ fn layouts_are_packed_by_few_kernels() {
                 // SAFETY: the buffer holds the layout, and outlives the request.
                 unsafe {
                     match world.rank() {
-                        0 => raw::start_send_gpu(world, 1, 0, Buffer::new(base, &layouts[index]), false),
+                        0 => raw::start_send_gpu(
+                            world,
+                            1,
+                            0,
+                            Buffer::new(base, &layouts[index]),
+                            raw::SendMode::Standard,
+                        ),
                         _ => raw::start_receive_gpu(
                             world,
                             None,
@@ -282,7 +294,7 @@ fn a_message_moves_with_no_further_call_of_either_rank_and_behind_a_waiting_stre
                     // SAFETY: the buffer outlives the request.
                     let request = unsafe {
                         match world.rank() {
-                            0 => raw::start_send_gpu(world, 1, 0, buffer, false),
+                            0 => raw::start_send_gpu(world, 1, 0, buffer, raw::SendMode::Standard),
                             _ => raw::start_receive_gpu(world, None, None, buffer),
                         }
                     }?;
@@ -318,7 +330,7 @@ fn a_message_that_is_given_up_at_either_end_leaves_later_ones_intact() {
                 // SAFETY: the buffer outlives the request.
                 let request = unsafe {
                     match world.rank() {
-                        0 => raw::start_send_gpu(world, 1, 0, buffer, false),
+                        0 => raw::start_send_gpu(world, 1, 0, buffer, raw::SendMode::Standard),
                         _ => world
                             .probe(0, 0)
                             .and_then(|_| raw::start_receive_gpu(world, None, Some(0), buffer)),
@@ -367,7 +379,7 @@ fn a_burst_of_messages_from_a_window_shares_launches() {
             // SAFETY: the window outlives the requests, and their ranges are apart.
             let start = |(offset, layout): &(usize, Layout)| unsafe {
                 match (world.rank(), Buffer::new(base.add(*offset), layout)) {
-                    (0, buffer) => raw::start_send_gpu(world, 1, 0, buffer, false),
+                    (0, buffer) => raw::start_send_gpu(world, 1, 0, buffer, raw::SendMode::Standard),
                     (_, buffer) => raw::start_receive_gpu(world, Some(0), Some(0), buffer),
                 }
             };
@@ -423,8 +435,15 @@ fn a_buffer_in_host_memory_is_refused() {
     job(1).run(|world| {
         let (_gpu, mut word, layout) = (Gpu::open(world)?, 0u64, &Layout::contiguous(8));
         // SAFETY: the word outlives the call.
-        let refused =
-            unsafe { raw::start_send_gpu(world, 0, 0, Buffer::new((&raw mut word).cast(), layout), false) };
+        let refused = unsafe {
+            raw::start_send_gpu(
+                world,
+                0,
+                0,
+                Buffer::new((&raw mut word).cast(), layout),
+                raw::SendMode::Standard,
+            )
+        };
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidArgument);
         Ok(())
     });

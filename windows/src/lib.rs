@@ -18,6 +18,7 @@ mod pscw_counters;
 mod pscw_messages;
 mod shm_barrier;
 mod stripes;
+pub mod wording;
 
 pub use agreement::{Agreement, AgreementMessage, Vote};
 pub use allocator::{Allocator, Block};

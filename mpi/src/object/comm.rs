@@ -11,6 +11,7 @@ use std::{
 };
 
 use farside::Team;
+use farside::raw::wording::AllRanks;
 use parking_lot::Mutex;
 
 use crate::{
@@ -152,8 +153,8 @@ impl Comm {
         ensure!(
             (rank as usize) < ranks,
             MPI_ERR_RANK,
-            "there is no rank {rank}: the communicator has ranks 0 to {}",
-            ranks - 1
+            "there is no rank {rank}: the communicator has {}",
+            AllRanks(ranks)
         );
         Ok(self.remote.start + rank as usize)
     }

@@ -1,5 +1,7 @@
 //! Cartesian, graph and distributed-graph topologies. Ranks are never reordered.
 
+use farside::raw::wording::Count;
+
 use crate::{
     ffi::{
         argument::{Array, Integer},
@@ -91,7 +93,12 @@ impl Graph {
 
     pub fn read(comm: &Comm, nodes: i32, ends: Array<i32>, edges: Array<i32>) -> Result<Self> {
         let size = comm.intra()?.size();
-        ensure!(nodes as usize <= size, MPI_ERR_ARG, "a graph of {nodes} nodes does not fit on {size} ranks");
+        ensure!(
+            nodes as usize <= size,
+            MPI_ERR_ARG,
+            "a graph of {nodes} nodes does not fit on {}",
+            Count(size, "rank")
+        );
         let ends = ends.read(nodes)?.to_vec();
         let rises = [0].iter().chain(&ends).is_sorted();
         ensure!(

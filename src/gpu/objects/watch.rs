@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use farside_windows::wording::{AllRanks, Count};
+
 use super::{Object, Objects};
 use crate::error::bail;
 use crate::gpu::proxy::{SignalSource, back_off};
@@ -103,13 +105,15 @@ impl Objects<'_> {
             }
             (1, Some(rma)) => {
                 let (rank, ranks) = (rank as i64, rma.local.members.len());
-                bail!(InvalidRank, "a kernel used rank {rank}, and the window has ranks 0 to {}", ranks - 1)
+                bail!(InvalidRank, "a kernel used rank {rank}, and the window has {}", AllRanks(ranks))
             }
             (2, Some(rma)) => {
                 let len = rma.extent(rank as usize).size as u64 / size.max(1);
+                let count = Count(count as usize, "element");
                 bail!(
                     OutOfBounds,
-                    "a kernel's {count} elements at index {index} do not fit in rank {rank}'s window of {len}"
+                    "a kernel's {count} at index {index} {} not fit in rank {rank}'s window of {len}",
+                    count.does()
                 )
             }
             (3, _) => bail!(

@@ -1,6 +1,7 @@
 //! Puts, gets and accumulates with a layout at each end.
 
 use farside_atomics::{ElementType, Op};
+use farside_windows::wording::Count;
 use farside_windows::{Layout, Row, Walk, zip_rows};
 
 use super::{AtomicShape, Place};
@@ -163,8 +164,8 @@ pub(super) fn check(target: Target<'_>, op: RmaOp<'_>) -> Result<Place> {
     {
         bail!(
             InvalidArgument,
-            "the origin has {} bytes and the target {}; they must be equal",
-            other.layout.len(),
+            "the origin has {} and the target {}; they must be equal",
+            Count(other.layout.len(), "byte"),
             layout.len()
         );
     }

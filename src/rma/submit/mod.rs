@@ -16,6 +16,7 @@ mod layout;
 pub(crate) use gpu_buffers::StreamOp;
 
 use farside_atomics::{ElementType, Op};
+use farside_windows::wording::Count;
 
 use super::gpu::find_mapping;
 use super::proto::{cma, rdma};
@@ -87,9 +88,11 @@ impl Target<'_> {
     fn check_bounds(self, offset: usize, len: usize) -> Result<()> {
         let (rank, size) = (self.rank, self.window.extent(self.rank).size);
         if len > 0 && offset.checked_add(len).is_none_or(|end| end > size) {
+            let (len, size) = (Count(len, "byte"), Count(size, "byte"));
             bail!(
                 OutOfBounds,
-                "{len} bytes at offset {offset} do not fit in rank {rank}'s window of {size} bytes"
+                "{len} at offset {offset} {} not fit in rank {rank}'s window of {size}",
+                len.does()
             );
         }
         Ok(())

@@ -57,7 +57,7 @@ impl fmt::Display for Epoch {
 #[non_exhaustive]
 pub enum EpochError {
     /// The window has no such rank.
-    #[error("rank {rank} is out of range; the window has ranks 0..{ranks}")]
+    #[error("rank {rank} is out of range; the window has {}", crate::wording::AllRanks(*ranks))]
     NoSuchRank {
         /// The rank that was named.
         rank: usize,

@@ -1,6 +1,7 @@
 //! Collectives in which each block goes straight to its rank: among neighbours, and between an intercommunicator's
 //! two groups.
 
+use farside::raw::wording::AllRanks;
 use farside::raw::{self, Collective};
 
 use super::{blocks::Blocks, for_buffers};
@@ -65,8 +66,8 @@ impl Peers {
                 ensure!(
                     (root as usize) < ranks,
                     MPI_ERR_ROOT,
-                    "the root is {root}: the other group has ranks 0 to {}",
-                    ranks - 1
+                    "the root is {root}: the other group has {}",
+                    AllRanks(ranks)
                 );
                 Self { sources: vec![Some(comm.peer(root)?)], ..Self::default() }
             }

@@ -8,6 +8,7 @@ mod reduce;
 mod reduce_inter;
 
 use farside::raw::Collective;
+use farside::raw::wording::AllRanks;
 
 use crate::{
     ffi::{
@@ -91,8 +92,8 @@ fn root_of(comm: &Comm, root: i32) -> Result<(usize, bool)> {
     ensure!(
         (root as usize) < size,
         MPI_ERR_ROOT,
-        "the root is {root}: the communicator has ranks 0 to {}",
-        size - 1
+        "the root is {root}: the communicator has {}",
+        AllRanks(size)
     );
     Ok((root as usize, root as usize == comm.rank()))
 }

@@ -1,5 +1,7 @@
 //! The calls that make and query Cartesian topologies.
 
+use farside::raw::wording::Count;
+
 use crate::{
     ffi::{
         argument::{Array, Const, Integer, Out},
@@ -59,7 +61,7 @@ fn cells(sides: &[i32]) -> Option<i32> {
 
 fn is_in_grid(comm: &Comm, sides: &[i32]) -> Result<bool> {
     let size = comm.intra()?.size();
-    let too_many = || mpi_error!(MPI_ERR_DIMS, "a grid of {sides:?} does not fit on {size} ranks");
+    let too_many = || mpi_error!(MPI_ERR_DIMS, "a grid of {sides:?} does not fit on {}", Count(size, "rank"));
     Ok(comm.rank() < cells(sides).filter(|&cells| cells as usize <= size).ok_or_else(too_many)? as usize)
 }
 

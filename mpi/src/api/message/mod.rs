@@ -61,7 +61,10 @@ impl Destination {
         let request = unsafe {
             match data.on_gpu() {
                 None => raw::start_send(team, rank, self.tag, data.start, data.len, synchronous),
-                Some(buffer) => raw::start_send_gpu(team, rank, self.tag, buffer, synchronous),
+                Some(buffer) => {
+                    let mode = if synchronous { raw::SendMode::Synchronous } else { raw::SendMode::Standard };
+                    raw::start_send_gpu(team, rank, self.tag, buffer, mode)
+                }
             }
         }?;
         Ok(Work::Send { request, _data: data })

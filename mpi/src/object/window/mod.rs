@@ -11,6 +11,7 @@ use std::{
     },
 };
 
+use farside::raw::wording::AllRanks;
 use farside::{ErrorKind, raw::RawWindow};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -88,8 +89,8 @@ impl Win {
         usize::try_from(rank).map_err(|_| {
             mpi_error!(
                 MPI_ERR_RANK,
-                "rank {rank} is out of range; the window has ranks 0 to {}",
-                self.raw.team().size() - 1
+                "rank {rank} is out of range; the window has {}",
+                AllRanks(self.raw.team().size())
             )
         })
     }
