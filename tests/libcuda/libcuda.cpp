@@ -1,6 +1,6 @@
 // A strict stand-in for NVIDIA's libcuda.so, written from the driver API reference. It exists to catch
 // mistakes, not to be fast: where the reference leaves the driver a choice, it takes the least convenient
-// one, and where behaviour is undefined it says why and aborts. docs/gpu.md lists what it models.
+// one, and where behaviour is undefined it says why and aborts. docs/testing.md lists what it models.
 //
 // It is one translation unit, so that it builds in a few seconds.
 #include "adapter.hpp"
