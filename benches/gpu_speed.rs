@@ -135,7 +135,7 @@ fn messages(gpu: &Gpu, world: &Team, rounds: u32) -> Result<Option<f64>> {
         // SAFETY: the buffer outlives the requests, and every message has the same bytes.
         let start = |_| unsafe {
             match world.rank() {
-                0 => raw::start_send_gpu(world, 1, 0, buffer, false),
+                0 => raw::start_send_gpu(world, 1, 0, buffer, raw::SendMode::Standard),
                 _ => raw::start_receive_gpu(world, Some(0), Some(0), buffer),
             }
         };

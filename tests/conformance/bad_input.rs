@@ -44,7 +44,7 @@ fn a_wrong_rank_range_or_argument_is_refused_and_writes_nothing() {
                 assert_refused(
                     window.put_indexed(right, &[0, 1], &[1.0]),
                     InvalidArgument,
-                    &["1 elements", "2"],
+                    &["1 element and", "2"],
                 );
                 assert_refused(window.update(right, 0, 1.0, Op::Xor), InvalidArgument, &["xor", "f64"]);
                 assert_refused(window.accumulate(right, 0, &[1.0], Op::Or), InvalidArgument, &["or", "f64"]);
